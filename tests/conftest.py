@@ -1,0 +1,64 @@
+"""Markers and process-wide settings for the whole test suite."""
+
+import functools
+import os
+import shutil
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# JAX would otherwise take three quarters of a GPU that every worker shares.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# No deadline: an example may compile a kernel.
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+REQUIRE_GPU = os.environ.get("PLANNER_REQUIRE_GPU") == "1"
+
+
+@functools.cache
+def gpu_is_present():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; PLANNER_REQUIRE_GPU=1 forbids skipping it")
+    config.addinivalue_line("markers", "sanitize: a small GPU test to run under compute-sanitizer")
+    # xdist starts its workers after this, so they inherit the folder and share compiled kernels.
+    if "PLANNER_CACHE_DIR" not in os.environ:
+        folder = os.environ["PLANNER_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemm-planner-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_is_present():
+        pytest.skip("needs an NVIDIA GPU and CuPy")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if REQUIRE_GPU and report.skipped and item.get_closest_marker("gpu") and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"PLANNER_REQUIRE_GPU=1 forbids skipping. {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module that skips while it is imported has no markers yet, so its folder speaks for it."""
+    report = yield
+    if REQUIRE_GPU and report.skipped and collector.path.parent.name == "gpu":
+        report.outcome = "failed"
+        report.longrepr = f"PLANNER_REQUIRE_GPU=1 forbids skipping. {report.longrepr[2]}"
+    return report
