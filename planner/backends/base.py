@@ -1,0 +1,129 @@
+"""The protocol that every backend follows: refuse or estimate, then compile and build."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import product
+from math import gcd
+from typing import Any, Protocol
+
+from planner.devices import Device
+from planner.problem import OPERANDS, Operand, Problem
+
+# runner(a, b, out, c, bias, alpha_array, row_scale, offsets, workspace, alpha, beta, stream), by position.
+#
+# The first nine are addresses, 0 for what is absent; alpha and beta are Python numbers; stream is a raw handle.
+# For a list, the first seven, alpha and beta are tuples with one entry for each member.
+# The plan sees to it that the device is current, the result is not empty, there is at least one group, the
+# workspace is aligned to 256 bytes (it holds garbage), and `out` overlaps no input, except that `c` may be
+# exactly `out`. K may be 0. A runner may be called from several threads at once, and in a capture.
+# What it returns, unless None, is added to the plan's `last_run`: a dict of facts about this one call.
+Runner = Callable[..., "dict[str, Any] | None"]
+
+
+@dataclass(frozen=True, slots=True)
+class Guarantee:
+    """How a route multiplies and sums, and the bound on each element's error before the epilogue."""
+
+    multiply: str
+    accumulate: str
+    bound: str
+
+    def __str__(self) -> str:
+        return f"multiplies in {self.multiply}, sums in {self.accumulate}; {self.bound}"
+
+
+def native_guarantee(problem: Problem, accumulate: str | None = None) -> Guarantee:
+    """The guarantee of an ordinary product that sums in `accumulate` (by default, in the narrowest allowed)."""
+    accumulate = accumulate or problem.accumulator
+    multiply = " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
+    if problem.accumulator == "int32":
+        return Guarantee(multiply, accumulate, "exact")
+    if problem.precision == "tf32":
+        return Guarantee("tf32", accumulate, "|error| <= (2^-9 + K u) (|A||B|), u = 2^-23")
+    # Tensor cores truncate their float32 sums, which doubles the unit roundoff.
+    unit = "2^-53" if problem.accumulator in ("float64", "complex128") else "2^-23"
+    terms = "2 (K + 2)" if problem.accumulator.startswith("complex") else "K"
+    return Guarantee(multiply, accumulate, f"|error| <= {terms} u (|A||B|), u = {unit}")
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """One way to run one problem on one device."""
+
+    backend: Backend
+    problem: Problem
+    device: Device
+    config: str  # a label that is the same for other sizes and in other processes
+    seconds: float
+    guarantee: Guarantee
+    workspace: int = 0  # bytes
+    notes: tuple[str, ...] = ()  # what explain() should say, such as copies
+    detail: Any = field(default=None, compare=False)  # whatever the backend wants back in build()
+
+
+class Backend(Protocol):
+    """`refusal` and `estimate` are pure, and import neither CuPy nor the DSL."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def reads_offsets_on_host(self) -> bool:
+        """Whether its runners take the host address of host offsets. Otherwise the plan uploads them."""
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        """Why it cannot run the problem, or None if it can."""
+
+    def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        """Its candidates, at least one, for a problem that it did not refuse.
+
+        When a plan meets another T, alignment or kind of scalar, it asks again and takes the candidate with its
+        own label, or failing that the fastest. So for ragged rows the labels must not depend on T.
+        """
+
+    def compile(self, candidate: Candidate) -> None:
+        """Put the candidate's kernels in the disk cache. Needs no GPU."""
+
+    def build(self, candidate: Candidate) -> Runner:
+        """Compile if need be, and load. The device is current; a capture may be under way."""
+
+
+def innermost_batch(problem: Problem) -> Problem:
+    """The problem with one batch axis that `over_outer_batches` runs again and again."""
+    if len(problem.batch) == 1:
+        return problem
+
+    def inner(operand: Operand) -> Operand:
+        steps = (stride * operand.itemsize for stride in operand.strides[:-3])
+        return Operand(operand.dtype, operand.strides[-3:], gcd(operand.alignment, *steps))
+
+    operands: dict[str, Any] = {
+        name: inner(operand) for name, operand in zip(OPERANDS, problem.operands, strict=True) if operand
+    }
+    return replace(problem, batch=problem.batch[-1:], **operands)
+
+
+def over_outer_batches(problem: Problem, runner: Runner) -> Runner:
+    """Turn a runner for `innermost_batch(problem)` into one for `problem`. The calls share the workspace."""
+    outer = problem.batch[:-1]
+    if not outer:
+        return runner
+    steps = [
+        [stride * operand.itemsize for stride in operand.strides[:-3]] if operand else [0] * len(outer)
+        for operand in problem.operands
+    ]
+
+    def run(*arguments: Any) -> dict[str, Any] | None:
+        addresses, rest = arguments[: len(OPERANDS)], arguments[len(OPERANDS) :]
+        report = None
+        for index in product(*map(range, outer)):
+            moved = (
+                address + sum(map(int.__mul__, index, step))
+                for address, step in zip(addresses, steps, strict=True)
+            )
+            report = runner(*moved, *rest)
+        return report
+
+    return run

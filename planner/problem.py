@@ -1,0 +1,171 @@
+"""The canonical description of a product: all that a backend needs to know, less addresses and scalars."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from math import prod
+from typing import Final
+
+from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ITEMSIZE
+
+PLAIN_ACTIVATIONS: Final = ("relu", "gelu", "gelu_tanh", "silu")
+GATED_ACTIVATIONS: Final = ("swiglu", "geglu")
+
+# The operands of a problem, in the order in which a runner takes their addresses.
+OPERANDS: Final = ("a", "b", "out", "c", "bias", "alpha", "row_scale")
+
+FULL_ALIGNMENT: Final = 16
+MAX_EXTENT: Final = 2**31 - 1
+MAX_GROUPS: Final = 2**20
+
+
+class Form(Enum):
+    DENSE = "dense"
+    RAGGED_ROWS = "ragged rows"  # m is T
+    RAGGED_SUM = "ragged sum"  # k is T
+    RAGGED_COLUMNS = "ragged columns"  # n is T
+    LIST = "list"
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    """One array, seen as a stack of matrices.
+
+    `strides` counts elements over (*batch axes or the group axis, row, column). A stride is 0 on an axis that
+    is broadcast or has size 1, and throughout an empty array; it may be negative. `alignment` is the largest
+    power of two, up to 16, that divides the address of the first element.
+    """
+
+    dtype: str
+    strides: tuple[int, ...]
+    alignment: int = FULL_ALIGNMENT
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZE[self.dtype]
+
+    @property
+    def batch_stride(self) -> int:
+        """The step between groups, or along the innermost batch axis."""
+        return self.strides[-3]
+
+    @property
+    def row_stride(self) -> int:
+        return self.strides[-2]
+
+    @property
+    def column_stride(self) -> int:
+        return self.strides[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class Offsets:
+    """Contiguous group boundaries: G running totals if `ends`, else G + 1 boundaries.
+
+    Those that the caller holds on the host are checked by the plan and become G + 1 int32 values.
+    """
+
+    dtype: str
+    ends: bool
+    on_host: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """out = activation(alpha * row_scale * a @ b + beta * c + bias).
+
+    `a` is m x k and `b` k x n. `c`, `bias`, `alpha` and `row_scale` are all m x n, by way of zero strides, and
+    `out` is m x out_n. `batch` has at least one axis, and more only where axes do not merge; grouped forms have
+    (1,), and their operands' first stride steps between groups.
+
+    A list holds its products, dense, unbatched and not empty, in `members`. Its own m, n and k are the largest
+    of theirs, and each of its operands is the first that a member has, for the sake of its type: members agree
+    in types, though some may lack an operand that others have.
+    """
+
+    form: Form
+    m: int
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    out: Operand
+    c: Operand | None = None  # also None when beta is 0
+    bias: Operand | None = None
+    alpha: Operand | None = None
+    row_scale: Operand | None = None
+    batch: tuple[int, ...] = (1,)
+    groups: int = 1
+    offsets: Offsets | None = None
+    activation: str | None = None
+    precision: str = "strict"  # "tf32" only with float32 operands
+    unit_alpha: bool = True  # the scalar alpha is 1
+    unit_beta: bool = True  # beta is 1, or there is no c
+    members: tuple[Problem, ...] = ()
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATED_ACTIVATIONS
+
+    @property
+    def out_n(self) -> int:
+        return self.n // 2 if self.gated else self.n
+
+    @property
+    def batch_count(self) -> int:
+        return prod(self.batch)
+
+    @property
+    def operands(self) -> tuple[Operand | None, ...]:
+        """In the order of OPERANDS."""
+        return (self.a, self.b, self.out, self.c, self.bias, self.alpha, self.row_scale)
+
+    @property
+    def scaled(self) -> bool:
+        """Whether the product or c is multiplied by anything but 1."""
+        return not (self.unit_alpha and self.unit_beta and self.alpha is None and self.row_scale is None)
+
+    @property
+    def accumulator(self) -> str:
+        """The narrowest type in which a route may sum."""
+        if self.a.dtype in BYTE_INTEGERS:
+            return "int32"
+        return self.a.dtype if self.a.dtype in COMPLEX or self.a.dtype == "float64" else "float32"
+
+    @property
+    def epilogue_dtype(self) -> str:
+        """The type of the epilogue's arithmetic, the same on every route."""
+        addends = {operand.dtype for operand in (self.c, self.bias) if operand}
+        if self.accumulator in COMPLEX:
+            return "complex128" if "complex128" in (self.accumulator, self.out.dtype) else "complex64"
+        if self.out.dtype == "int32":
+            linear = not self.scaled and self.activation in (None, "relu")
+            return "int64" if linear and self.accumulator == "int32" and addends <= {"int32"} else "float64"
+        return "float64" if "float64" in (self.accumulator, self.out.dtype) else "float32"
+
+    @property
+    def flops(self) -> int:
+        """Real operations, were every row, column or term of a ragged axis owned by a group."""
+        if self.form is Form.LIST:
+            return sum(member.flops for member in self.members)
+        return (8 if self.a.dtype in COMPLEX else 2) * self.batch_count * self.m * self.n * self.k
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """The extents that go with the strides of the operand called `name`."""
+        matrix = {"a": (self.m, self.k), "b": (self.k, self.n), "out": (self.m, self.out_n)}
+        if self.form is Form.DENSE:
+            stack = self.batch
+        else:
+            stack = (self.groups if getattr(self, name).batch_stride else 1,)
+        return (*stack, *matrix.get(name, (self.m, self.n)))
+
+    def bytes_of(self, name: str) -> int:
+        """The size of the distinct elements of the operand called `name`; 0 if there is none."""
+        if self.form is Form.LIST:
+            return sum(member.bytes_of(name) for member in self.members)
+        operand: Operand | None = getattr(self, name)
+        if operand is None:
+            return 0
+        axes = zip(self.shape_of(name), operand.strides, strict=True)
+        return operand.itemsize * prod(size if stride else min(size, 1) for size, stride in axes)
