@@ -1,0 +1,1 @@
+"""`gemm-planner bench`: checked timings beside the installed peers. Nothing here is public API."""

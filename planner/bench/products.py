@@ -1,0 +1,75 @@
+"""Turns a workload into a case: our plan against every peer, on the same data."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from planner import driver
+from planner.bench.cases import Case, Contender, Settings, Trial
+from planner.bench.checking import Checker
+from planner.bench.peers import peers_of, quack_compile_jobs
+from planner.bench.timing import copies_beyond_l2
+from planner.bench.toolkit import Toolkit
+from planner.bench.workloads import Arrays, Workload
+
+
+class Data:
+    """A workload's arrays on the device, in enough copies to exceed L2, and contenders that run on them."""
+
+    def __init__(self, toolkit: Toolkit, workload: Workload) -> None:
+        count = copies_beyond_l2(workload.input_bytes, driver.facts(toolkit.index).l2_bytes)
+        self._toolkit, self._workload = toolkit, workload
+        self.copies = [workload.allocate(toolkit) for _ in range(count)]
+        self._checker = Checker(toolkit, workload, self.copies[0])
+
+    def _calls(self, run: Callable[[Arrays], Any]) -> list[Callable[[], Any]]:
+        return [functools.partial(run, arrays) for arrays in self.copies]
+
+    def contender(self, plan: Any, name: str = "ours", variant: str = "") -> Contender:
+        """One of our plans."""
+
+        def run(arrays: Arrays) -> Any:
+            plan(**arrays)
+            return arrays["out"]
+
+        return Contender(name, self._calls(run), functools.partial(self._checker.check, run), variant)
+
+    def peers(self, settings: Settings) -> list[Contender]:
+        return [
+            Contender(
+                peer.name,
+                self._calls(peer.run),
+                functools.partial(self._checker.check, peer.run, lenient=True) if peer.checked else None,
+                peer.variant,
+            )
+            for peer in peers_of(self._toolkit, self._workload)
+            if settings.keeps_peer(peer.name)
+        ]
+
+
+def product_case(
+    name: str, workload: Workload, settings: Settings, groups: tuple[str, ...] = ("all",)
+) -> Case:
+    def build(toolkit: Toolkit) -> Trial:
+        data = Data(toolkit, workload)
+        plan = workload.plan(settings.backend, data.copies[0])
+        ours = data.contender(plan)
+        notes = {
+            "plan": f"{plan.backend} {plan.candidate.config}",
+            "bytes stated": plan.workspace_size,
+            "bytes taken": toolkit.peak_bytes(ours.calls[0]),
+        }
+        return Trial([ours, *data.peers(settings)], notes)
+
+    jobs = {f"{settings.backend} {workload}": functools.partial(_compile, workload, settings.backend)}
+    peer_jobs = quack_compile_jobs(workload) if settings.keeps_peer("quack") else {}
+    precision = workload.precision or "strict"
+    return Case(
+        name, build, workload.flops, workload.bytes, workload.dtype, precision, groups, jobs | peer_jobs
+    )
+
+
+def _compile(workload: Workload, backend: str) -> None:
+    workload.plan(backend).compile()

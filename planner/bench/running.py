@@ -1,0 +1,66 @@
+"""Runs cases: their kernels are compiled side by side first, then each is built, checked and timed."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import multiprocessing
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from planner import driver
+from planner.bench.cases import Case, Outcome, Result, Settings
+from planner.bench.timing import describe, race
+from planner.bench.toolkit import Toolkit
+
+T = TypeVar("T")
+
+# Each process may open a CUDA context, of about half a gigabyte.
+DEFAULT_PROCESSES = min(8, os.cpu_count() or 1)
+
+
+def _with_progress(steps: Iterable[T], total: int, label: str) -> Iterator[T]:
+    console = Console(stderr=True)
+    yield from track(steps, label, total, console=console, transient=True, disable=not console.is_terminal)
+
+
+def compile_ahead(cases: Sequence[Case], processes: int = DEFAULT_PROCESSES) -> None:
+    """Fill the disk caches. A job that fails here fails again in its case, which reports it."""
+    jobs = {key: job for case in cases for key, job in case.compile_jobs.items()}
+    if not jobs or not processes:
+        return
+    # quack patches the DSL as it is imported, so its jobs come after ours.
+    keys = sorted(jobs, key=lambda key: key.startswith("quack"))
+    with ProcessPoolExecutor(min(processes, len(jobs)), multiprocessing.get_context("spawn")) as pool:
+        futures = {pool.submit(jobs[key]): key for key in keys}
+        for future in _with_progress(as_completed(futures), len(futures), "Compiling"):
+            if error := future.exception():
+                logging.getLogger("planner.bench").warning("%.80s: %s", futures[future], describe(error))
+
+
+def run_case(toolkit: Toolkit, case: Case, settings: Settings) -> Result:
+    device = driver.facts(toolkit.index)
+    roofline = max(case.flops / device.peak(case.dtype, case.precision), case.bytes / device.bandwidth)
+    try:
+        trial = case.build(toolkit)
+    except Exception as error:
+        return Result(case, [Outcome("ours", error=describe(error))], roofline)
+    ours, *peers = trial.contenders
+    contenders = [ours, *(peer for peer in peers if settings.keeps_peer(peer.name))]
+    return Result(case, race(toolkit, contenders, settings.seconds), roofline, trial.notes)
+
+
+def run_cases(
+    toolkit: Toolkit, cases: Sequence[Case], settings: Settings, label: str = "Timing"
+) -> list[Result]:
+    results = []
+    for case in _with_progress(cases, len(cases), label):
+        results.append(run_case(toolkit, case, settings))
+        gc.collect(0)  # a failure's traceback keeps the case's arrays in a cycle
+        toolkit.release()
+    return results

@@ -1,0 +1,241 @@
+"""Benchmark problems: their sizes, their data and the pieces of their results that get checked."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+import planner
+from dsl_kernels.elements import BYTE_INTEGERS, FP8, ITEMSIZE
+from planner.bench.cases import Model
+from planner.bench.toolkit import Toolkit
+
+Arrays = dict[str, Any]  # by the names of matmul's and grouped_matmul's arguments
+
+CHECKED_GROUPS = 8
+
+
+@functools.cache
+def table() -> dict[str, Any]:
+    return json.loads(resources.files(__package__).joinpath("workloads.json").read_text())
+
+
+def models() -> tuple[Model, ...]:
+    return tuple(Model(name, **sizes) for name, sizes in table()["moe"]["models"].items())
+
+
+def routed_rows(model: Model, tokens: int, concentration: float = 2.0) -> tuple[int, ...]:
+    """The rows that each expert gets. A smaller concentration makes the routing more uneven."""
+    generator = np.random.default_rng(0)
+    popularity = generator.dirichlet(np.full(model.experts, concentration))
+    return tuple(generator.multinomial(tokens * model.top_k, popularity).tolist())
+
+
+def jagged_lengths(groups: int, mean_length: float) -> tuple[int, ...]:
+    return tuple(np.random.default_rng(0).geometric(1 / mean_length, groups).tolist())
+
+
+class Stored(NamedTuple):
+    """An array as a call sees it. A transposed one lies in memory with its last two axes swapped."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    transposed: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEMSIZE[self.dtype]
+
+    def make(self, allocate: Callable[[tuple[int, ...], str], Any]) -> Any:
+        if not self.transposed:
+            return allocate(self.shape, self.dtype)
+        *batch, rows, columns = self.shape
+        return allocate((*batch, columns, rows), self.dtype).swapaxes(-1, -2)
+
+    def spec(self) -> planner.Spec:
+        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        if self.transposed:
+            strides[-2:] = 1, self.shape[-2]
+        return planner.Spec(self.shape, self.dtype, tuple(strides))
+
+
+def _each(function: Callable[[Stored], Any], stored: Stored | list[Stored]) -> Any:
+    return [function(member) for member in stored] if isinstance(stored, list) else function(stored)
+
+
+def _spread(count: int) -> list[int]:
+    return sorted({round(place) for place in np.linspace(0, count - 1, CHECKED_GROUPS)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(ABC):
+    dtype: str = "bfloat16"
+    precision: str | None = None
+    activation: str | None = None  # comes with a bias
+
+    @property
+    def out_dtype(self) -> str:
+        return "int32" if self.dtype in BYTE_INTEGERS else "bfloat16" if self.dtype in FP8 else self.dtype
+
+    @property
+    @abstractmethod
+    def flops(self) -> float: ...
+
+    @abstractmethod
+    def layout(self) -> dict[str, Any]:
+        """The `Stored` arrays of a call, or lists of them."""
+
+    @abstractmethod
+    def blocks(self, arrays: Arrays, out: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Some of the matrices a, b and result of the plain products that make up this problem."""
+
+    def _stored_bytes(self, *names: str) -> int:
+        layout = self.layout()
+        return sum(int(np.sum(_each(lambda stored: stored.nbytes, layout[name]))) for name in names)
+
+    @property
+    def input_bytes(self) -> int:
+        return self._stored_bytes("a", "b")
+
+    @property
+    def bytes(self) -> int:
+        """The fewest bytes that must move: each input read once, and the result written once."""
+        return self.input_bytes + self._stored_bytes("out")
+
+    def allocate(self, toolkit: Toolkit) -> Arrays:
+        return {
+            name: _each(functools.partial(Stored.make, allocate=self._source(toolkit, name)), stored)
+            for name, stored in self.layout().items()
+        }
+
+    def _source(self, toolkit: Toolkit, name: str) -> Callable[[tuple[int, ...], str], Any]:
+        return toolkit.empty if name == "out" else toolkit.random
+
+    def plan(self, backend: Any, arrays: Arrays | None = None, **options: Any) -> Any:
+        """The plan for `arrays`, or with none, for arrays like those that `allocate` makes."""
+        arrays = arrays or {name: _each(Stored.spec, stored) for name, stored in self.layout().items()}
+        plan = planner.plan if isinstance(self, Product) else planner.plan_grouped
+        return plan(
+            **arrays, activation=self.activation, precision=self.precision, backend=backend, **options
+        )
+
+
+@dataclass(frozen=True)
+class Product(Workload):
+    """A dense or batched product, with weights stored [N, K]."""
+
+    m: int
+    n: int
+    k: int
+    batch: int | None = None
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * (self.batch or 1) * self.m * self.n * self.k
+
+    def layout(self) -> dict[str, Any]:
+        batch = (self.batch,) if self.batch else ()
+        bias = {"bias": Stored((self.n,), self.out_dtype)} if self.activation else {}
+        return {
+            "a": Stored((*batch, self.m, self.k), self.dtype),
+            "b": Stored((*batch, self.k, self.n), self.dtype, transposed=True),
+            "out": Stored((*batch, self.m, self.n), self.out_dtype),
+            **bias,
+        }
+
+    def blocks(self, arrays: Arrays, out: Any) -> Iterator[tuple[Any, Any, Any]]:
+        if self.batch:
+            yield from ((arrays["a"][i], arrays["b"][i], out[i]) for i in _spread(self.batch))
+        else:
+            yield arrays["a"], arrays["b"], out
+
+
+@dataclass(frozen=True)
+class Ragged(Workload):
+    """One pass of a grouped layer from `k` to `n` features, with weights stored [G, N, K].
+
+    With x (T, K) and dy (T, N): forward is x @ w.T, the input gradient dy @ w, the weight gradient dy.T @ x.
+    """
+
+    sizes: tuple[int, ...]
+    n: int
+    k: int
+    step: Literal["forward", "input gradient", "weight gradient"] = "forward"
+
+    @functools.cached_property
+    def offsets(self) -> list[int]:
+        return np.cumsum((0, *self.sizes)).tolist()
+
+    @property
+    def sums(self) -> bool:
+        """Whether the ragged axis is the one summed over."""
+        return self.step == "weight gradient"
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * self.offsets[-1] * self.n * self.k
+
+    @property
+    def input_bytes(self) -> int:
+        unread_weights = 0 if self.sums else self.sizes.count(0) * self.n * self.k * ITEMSIZE[self.dtype]
+        return super().input_bytes - unread_weights
+
+    def layout(self) -> dict[str, Any]:
+        groups, total, n, k, dtype = len(self.sizes), self.offsets[-1], self.n, self.k, self.dtype
+        if self.sums:
+            a, b, out = Stored((n, total), dtype, True), Stored((total, k), dtype), (groups, n, k)
+            return {
+                "a": a,
+                "b": b,
+                "out": Stored(out, self.out_dtype),
+                "offsets": Stored((groups + 1,), "int32"),
+            }
+        forward = self.step == "forward"
+        depth, width = (k, n) if forward else (n, k)
+        return {
+            "a": Stored((total, depth), dtype),
+            "b": Stored((groups, depth, width), dtype, transposed=forward),
+            "out": Stored((total, width), self.out_dtype),
+            "offsets": Stored((groups + 1,), "int32"),
+        }
+
+    def _source(self, toolkit: Toolkit, name: str) -> Callable[[tuple[int, ...], str], Any]:
+        if name == "offsets":
+            return lambda _, dtype: toolkit.upload(np.array(self.offsets, dtype))
+        return super()._source(toolkit, name)
+
+    def block(self, arrays: Arrays, out: Any, group: int) -> tuple[Any, Any, Any]:
+        rows = slice(self.offsets[group], self.offsets[group + 1])
+        if self.sums:
+            return arrays["a"][:, rows], arrays["b"][rows], out[group]
+        return arrays["a"][rows], arrays["b"][group], out[rows]
+
+    def blocks(self, arrays: Arrays, out: Any) -> Iterator[tuple[Any, Any, Any]]:
+        busy = np.flatnonzero(self.sizes)
+        return (self.block(arrays, out, int(busy[place])) for place in _spread(len(busy)))
+
+
+@dataclass(frozen=True)
+class Listed(Workload):
+    """Products that each have their own M, N and K, with weights stored [N, K]."""
+
+    shapes: tuple[tuple[int, int, int], ...]
+
+    @property
+    def flops(self) -> float:
+        return 2.0 * sum(map(math.prod, self.shapes))
+
+    def layout(self) -> dict[str, Any]:
+        members = [Product(*shape, dtype=self.dtype).layout() for shape in self.shapes]
+        return {name: [member[name] for member in members] for name in ("a", "b", "out")}
+
+    def blocks(self, arrays: Arrays, out: Any) -> Iterator[tuple[Any, Any, Any]]:
+        return ((arrays["a"][i], arrays["b"][i], out[i]) for i in _spread(len(self.shapes)))
