@@ -1,0 +1,137 @@
+"""The epilogue on a warp's accumulators, in the layout that wgmma and warp MMA share.
+
+A fragment is 16 x 8. Lane l holds four of its elements: rows l // 4 and l // 4 + 8 (slowest) by
+columns 2 * (l % 4) and the next. `accumulators[half][i][j]` is the four of row block i, column block j.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Int32, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.arguments import Group, Matrix
+from dsl_kernels.epilogue import numbers
+from dsl_kernels.epilogue.formula import Formula, Terms
+from dsl_kernels.spec import EpilogueSpec
+from schedulers.tile import Tile
+
+_PLACES = [(0, 0), (0, 1), (8, 0), (8, 1)]  # A lane's four elements, from its first.
+_DIRECT_BLOCKS = 4  # Column blocks whose reads of `c` are in flight together.
+
+Accumulators = Sequence[Sequence[Sequence[Sequence[Any]]]]
+
+
+class FragmentEpilogue:
+    """Built before the mainloop, so that its reads of the vectors arrive under the MMAs.
+
+    The warp owns the 16 result rows from `row + offset` for each of `row_offsets`, and `columns` columns
+    from `col`. Whatever lies past the tile's ends is neither read nor written.
+    """
+
+    def __init__(
+        self,
+        spec: EpilogueSpec,
+        group: Group,
+        tile: Tile,
+        row: Int32,
+        row_offsets: Sequence[int],
+        col: Int32,
+        columns: int,
+    ) -> None:
+        self.spec = spec
+        self.group = group
+        self.formula = Formula(spec, group)
+        self.row_offsets = row_offsets
+        self.columns = columns
+        self.halves = range(2 if spec.gated else 1)
+        self.lane = cute.arch.lane_idx()
+        self.lane_col = (self.lane & 3) * 2
+        self.row, self.col = row + (self.lane >> 2), col + self.lane_col
+        # Limits are kept as distances, as a position past the end could overflow.
+        self.rows_left = tile.row_end - row - (self.lane >> 2)
+        self.cols_left = tile.col_end - col - self.lane_col
+        self.vectors = {
+            (name, half): self._fetch_vector(name, half, col, tile.col_end - col)
+            for name in self.formula.arrays
+            if name != "c"
+            for half in self.halves
+        }
+
+    def results(self, accumulators: Accumulators, i: int, blocks: range) -> list[list[Any]]:
+        """The lane's four unrounded results for each of these column blocks of row block i."""
+        places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in _PLACES] for j in blocks}
+        c_bits = {
+            (half, r, c): self.formula.fetch("c", self.row + r, self.col + c, half, self._inside(r, c))
+            for j in (blocks if self.spec.c else ())
+            for r, c in places[j]
+            for half in self.halves
+        }
+        shared: dict[tuple[str, int, int], Any] = {}
+
+        def terms(half: int, r: int, c: int) -> Terms:
+            found = {"c": self.formula.value("c", c_bits[half, r, c])} if c_bits else {}
+            for name in (name for name, its_half in self.vectors if its_half == half):
+                place = r if self.formula.axis(name) == "m" else c
+                if (name, half, place) not in shared:
+                    shared[name, half, place] = self._vector_value(name, half, place)
+                found[name] = shared[name, half, place]
+            return Terms(**found)
+
+        return [
+            [
+                self.formula.result(
+                    [accumulators[half][i][j][e] for half in self.halves],
+                    [terms(half, r, c) for half in self.halves],
+                )
+                for e, (r, c) in enumerate(places[j])
+            ]
+            for j in blocks
+        ]
+
+    def store_directly(self, accumulators: Accumulators) -> None:
+        """Write the results from registers, with any strides and alignment."""
+        out = self.group.matrix("out", self.spec.out)
+        first, row_step, col_step = out.at(self.row, self.col), out.row * out.itemsize, out.col * out.itemsize
+        for i, offset in enumerate(self.row_offsets):
+            for start in range(0, self.columns // 8, _DIRECT_BLOCKS):
+                blocks = range(start, min(start + _DIRECT_BLOCKS, self.columns // 8))
+                for j, four in zip(blocks, self.results(accumulators, i, blocks), strict=True):
+                    for (dr, dc), value in zip(_PLACES, four, strict=True):
+                        r, c = offset + dr, 8 * j + dc
+                        numbers.store(
+                            out.dtype, first + row_step * r + col_step * c, value, self._inside(r, c)
+                        )
+
+    def _inside(self, r: int, c: int) -> Boolean:
+        return (self.rows_left > r) & (self.cols_left > c)
+
+    def _fetch_vector(self, name: str, half: int, col: Int32, cols_left: Int32) -> dict[int, Any]:
+        """Along m a lane reads its own rows. Along n the warp shares the reads, 32 columns a register."""
+        fetch = self.formula.fetch
+        if self.formula.axis(name) == "m":
+            rows = [offset + dr for offset in self.row_offsets for dr in (0, 8)]
+            return {r: fetch(name, self.row + r, 0, half, self.rows_left > r) for r in rows}
+        return {
+            c: fetch(name, 0, col + self.lane + c, half, cols_left - self.lane > c)
+            for c in range(0, self.columns, 32)
+        }
+
+    def _vector_value(self, name: str, half: int, place: int) -> Any:
+        held = self.vectors[name, half]
+        if self.formula.axis(name) == "m":
+            return self.formula.value(name, held[place])
+        value = self.formula.value(name, held[place - place % 32])
+        return type(value)(cute.arch.shuffle_sync(value, self.lane_col + place % 32))
+
+
+@cute.jit
+def zero_tile(out: Matrix, tile: Tile, contiguous: str, thread: Int32, threads: int) -> None:
+    """Zero a tile that no group owns. `threads` threads, in whole warps, share the work."""
+    rows, cols = tile.row_end - tile.row, tile.col_end - tile.col
+    lines, length = (rows, cols) if contiguous == "n" else (cols, rows)
+    zero = numbers.encode(out.dtype, numbers.NUMBER["float32"](0))
+    for line in range(thread >> 5, lines, threads // 32):
+        for place in range(thread & 31, length, 32):
+            row, col = (line, place) if contiguous == "n" else (place, line)
+            ptx.store_bits(out.itemsize, out.at(tile.row + row, tile.col + col), zero)
