@@ -7,6 +7,7 @@ columns 2 * (l % 4) and the next. `accumulators[half][i][j]` is the four of row 
 from collections.abc import Sequence
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
@@ -128,10 +129,11 @@ class FragmentEpilogue:
 @cute.jit
 def zero_tile(out: Matrix, tile: Tile, contiguous: str, thread: Int32, threads: int) -> None:
     """Zero a tile that no group owns. `threads` threads, in whole warps, share the work."""
-    rows, cols = tile.row_end - tile.row, tile.col_end - tile.col
-    lines, length = (rows, cols) if contiguous == "n" else (cols, rows)
-    zero = numbers.encode(out.dtype, numbers.NUMBER["float32"](0))
-    for line in range(thread >> 5, lines, threads // 32):
-        for place in range(thread & 31, length, 32):
-            row, col = (line, place) if contiguous == "n" else (place, line)
-            ptx.store_bits(out.itemsize, out.at(tile.row + row, tile.col + col), zero)
+    rows, cols = (tile.row_end - tile.row, out.row), (tile.col_end - tile.col, out.col)
+    (lines, line_step), (length, step) = (
+        (rows, cols) if cutlass.const_expr(contiguous == "n") else (cols, rows)
+    )
+    first, zero = out.at(tile.row, tile.col), numbers.encode(out.dtype, numbers.NUMBER["float32"](0))
+    for line in range(thread >> 5, lines, threads // 32, unroll=1):
+        for place in range(thread & 31, length, 32, unroll=1):
+            ptx.store_bits(out.itemsize, first + (line * line_step + place * step) * out.itemsize, zero)

@@ -1,0 +1,1 @@
+"""The Hopper GEMM kernel: TMA loads, wgmma, and warps with separate roles."""

@@ -1,0 +1,132 @@
+"""What a thread block's warps share: shared memory, its barriers, and the block's place in the cluster.
+
+Who arrives on each barrier:
+
+    stage full    the loading warp, expecting TMA's bytes; and every lane of the gathering warps
+    stage empty   each math warp that read the stage, in every block that this block loads for
+    tile full     the scheduling warp
+    tile empty    every other warp at work; of the whole cluster, where one block schedules for all
+    turn          (ping-pong) both math warpgroups: the one that has issued its MMAs and the one that waits
+"""
+
+from typing import Any, Final
+
+import cutlass
+from cutlass import Boolean, Int32, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.arguments import Arguments, Group
+from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of
+from dsl_kernels.hopper.operands import GATHER_WARPS
+from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block
+from dsl_kernels.spec import GemmSpec
+from schedulers.tile import Tile, count_blocks
+
+MATH_WARPS: Final = 4 * MATH_GROUPS
+_TURN_BARRIERS: Final = 1  # Named barrier 0 is the whole block's.
+_STORE_BARRIERS: Final = _TURN_BARRIERS + MATH_GROUPS
+
+
+class ThreadBlock:
+    def __init__(self, spec: GemmSpec, arguments: Arguments) -> None:
+        self.spec = spec
+        self.arguments = arguments
+        self.config = config = config_of(spec)
+        self.layout = layout = SharedLayout(spec)
+        self.shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+
+        self.rank = Int32(cute.arch.block_idx_in_cluster()) if config.cluster > 1 else Int32(0)
+        self.rank_m, self.rank_n = (
+            self.rank & (config.cluster_m - 1),
+            self.rank >> (config.cluster_m.bit_length() - 1),
+        )
+        self.same_rows = (
+            Int32(sum(1 << (config.cluster_m * rank) for rank in range(config.cluster_n))) << self.rank_m
+        )
+        self.same_columns = Int32((1 << config.cluster_m) - 1) << (self.rank - self.rank_m)
+
+        gather_warps = GATHER_WARPS if spec.gather else 0
+        readers = (4 if config.pingpong else MATH_WARPS) * (config.cluster_m + config.cluster_n - 1)
+        # Tiles drawn early are tiles that an idle cluster cannot take, so a dynamic queue is short.
+        slots = (2 if config.pingpong else 1) if config.dynamic else 8
+        served = config.cluster if config.dynamic else 1
+        self.tiles = TileQueue(
+            self.shared + layout.control_start, slots, MATH_WARPS + 1 + gather_warps, served
+        )
+        self.stages = Ring(self.tiles.ring.end, layout.stages, 1 + 32 * gather_warps, readers)
+
+    @cute.jit
+    def initialise(self, warp: Int32) -> None:
+        if warp == 0:
+            self.tiles.ring.initialise()
+            self.stages.initialise()
+            cute.arch.mbarrier_init_fence()
+        if cutlass.const_expr(self.config.cluster > 1):
+            cute.arch.cluster_arrive_relaxed()
+            cute.arch.cluster_wait()
+        else:
+            cute.arch.sync_threads()
+
+    def group(self, tile: Tile) -> Group:
+        return Group(self.arguments, tile.group, listed=self.spec.form == "list", split=tile.split)
+
+    def take_tile(self, position: Position) -> tuple[Position, Tile]:
+        """This block's part of the cluster's next tile. It may be empty, and is still loaded for the peers."""
+        position, tile = self.tiles.take(position)
+        config, layout = self.config, self.layout
+        if config.cluster_m > 1:
+            row, row_end = _part(tile.row, tile.row_end, self.rank_m, layout.rows)
+            tile = tile._replace(row=row, row_end=row_end)
+        if config.cluster_n > 1:
+            width = layout.columns
+            if config.narrowing:  # Peers move in step, so they share the columns evenly.
+                width = (
+                    count_blocks(tile.col_end - tile.col, config.cluster_n * config.narrowing)
+                    * config.narrowing
+                )
+            col, col_end = _part(tile.col, tile.col_end, self.rank_n, width)
+            tile = tile._replace(col=col, col_end=col_end)
+        return position, tile
+
+    def count_stages(self, tile: Tile) -> Int32:
+        """An empty sum takes one stage, which TMA fills with zeros. A tile that no group owns takes none."""
+        stages = cutlass.max(count_blocks(tile.k_end - tile.k, self.layout.a.depth), 1)
+        return ptx.select(tile.group >= 0, Int32(stages), 0)
+
+    def stage(self, slot: Int32, side: Side) -> Int32:
+        """The address of an operand's part of a stage."""
+        return self.shared + slot * self.layout.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
+
+    def wait_for_stage(self, position: Position) -> None:
+        self.stages.wait_full(position)
+        if self.spec.gather:
+            publish_to_async_proxy()
+
+    def release_stage(self, slot: Int32, enabled: Any) -> None:
+        """By each math warp. Lane r tells block r, if that block writes to this one's stages."""
+        lane, empty = cute.arch.lane_idx(), self.stages.empty(slot)
+        tells = Boolean(enabled) & ((((self.same_rows | self.same_columns) >> lane) & 1) != 0)
+        in_cluster = self.config.cluster > 1
+        arrive(in_block(empty, lane & (self.config.cluster - 1)) if in_cluster else empty, tells, in_cluster)
+
+    def wait_for_turn(self, group: Int32) -> None:
+        """Without turns, a warpgroup could take a stage's barrier from an earlier lap for its own."""
+        if self.config.pingpong:
+            ptx.asm("bar.sync $0, 256;", inputs=[_TURN_BARRIERS + group])
+
+    def pass_turn(self, group: Int32) -> None:
+        if self.config.pingpong:
+            ptx.asm("bar.arrive $0, 256;", inputs=[_TURN_BARRIERS + (group ^ 1)])
+
+    def sync_group(self, group: Int32) -> None:
+        ptx.asm("bar.sync $0, 128;", inputs=[_STORE_BARRIERS + group])
+
+
+def publish_to_async_proxy() -> None:
+    """TMA and wgmma do not see ordinary writes to shared memory without this."""
+    ptx.asm("fence.proxy.async.shared::cta;")
+
+
+def _part(first: Int32, end: Int32, rank: Int32, size: Any) -> tuple[Int32, Int32]:
+    start = first + rank * size
+    return start, start + cutlass.max(cutlass.min(end - start, size), 0)

@@ -1,0 +1,74 @@
+"""The persistent kernel, and which warp does what.
+
+Two warpgroups multiply and store. In the third, one warp loads by TMA, one runs the tile scheduler,
+and two gather rows if there are rows to gather.
+"""
+
+from typing import Any, Final
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Int32, cute
+from cutlass.cute.nvgpu import cpasync
+
+from dsl_kernels.arguments import Arguments
+from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
+from dsl_kernels.hopper.config import SharedLayout, config_of, ragged_axis, refusal
+from dsl_kernels.hopper.consumer import MathGroup
+from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp
+from dsl_kernels.hopper.tma import make_tensor_map
+from dsl_kernels.spec import GemmSpec
+
+_LOAD_WARP: Final = MATH_WARPS
+_SCHEDULE_WARP: Final = MATH_WARPS + 1
+_FIRST_GATHER_WARP: Final = MATH_WARPS + 2
+_THREADS: Final = 32 * (MATH_WARPS + 4)
+_MATH_REGISTERS, _OTHER_REGISTERS = 232, 40
+
+
+def launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
+    if reason := refusal(spec):
+        raise ValueError(f"{reason}: {spec}")
+    layout, cluster = SharedLayout(spec), config_of(spec).cluster
+    a, b = (
+        None
+        if spec.gather and side.axis == ragged_axis(spec)
+        else make_tensor_map(spec, arguments, name, side.box, side.peers)
+        for name, side in (("a", layout.a), ("b", layout.b))
+    )
+    out = make_tensor_map(spec, arguments, "out", layout.out_box, 1) if layout.out_box else None
+    hopper_gemm(spec, arguments, a, b, out).launch(
+        grid=(Int32(arguments.geometry.blocks), 1, 1),
+        block=(_THREADS, 1, 1),
+        cluster=(cluster, 1, 1) if cluster > 1 else None,
+        smem=layout.bytes,
+        min_blocks_per_mp=1,  # Without it, ptxas ignores the moves of registers between warpgroups.
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, map_a: Any, map_b: Any, map_out: Any) -> None:
+    block = ThreadBlock(spec, arguments)
+    warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
+    if spec.form != "list" and warp == _LOAD_WARP:
+        _prefetch(map_a, map_b, map_out)
+    block.initialise(warp)
+
+    if warp < MATH_WARPS:
+        cute.arch.setmaxregister_increase(_MATH_REGISTERS)
+        MathGroup(block, map_out, warp >> 2, warp & 3).run()
+    else:
+        cute.arch.setmaxregister_decrease(_OTHER_REGISTERS)
+        if warp == _SCHEDULE_WARP:
+            ScheduleWarp(block).run()
+        elif warp == _LOAD_WARP:
+            LoadWarp(block, map_a, map_b).run()
+        elif cutlass.const_expr(spec.gather):
+            GatherWarp(block, warp - _FIRST_GATHER_WARP).run()
+
+
+def _prefetch(*maps: Any) -> None:
+    for tensor_map in filter(None, maps):
+        cpasync.prefetch_descriptor(tensor_map.atom)

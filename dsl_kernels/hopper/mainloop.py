@@ -1,0 +1,136 @@
+"""A math warpgroup's walk along k: wait for a stage, multiply it, give it back."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.elements import FP8
+from dsl_kernels.epilogue.numbers import NUMBER
+from dsl_kernels.hopper import wgmma
+from dsl_kernels.hopper.block import ThreadBlock
+from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
+from dsl_kernels.hopper.pipeline import Position
+from schedulers.tile import Tile
+
+
+class Mainloop:
+    """Its sums are one flat list: for each block of 64 rows, n / 2 values in wgmma's order."""
+
+    def __init__(self, block: ThreadBlock, group: Int32) -> None:
+        self.block = block
+        self.group = group
+        self.spec, self.config, layout = block.spec, block.config, block.layout
+        self.sides = (layout.a, layout.b)
+        rows = self.config.group_rows // layout.a.halves
+        self.first_row = 0 if self.config.pingpong else group * rows
+        self.row_offsets = list(range(0, rows, MMA_ROWS))
+        self.lines = [half * layout.rows + row for half in range(layout.a.halves) for row in self.row_offsets]
+        self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + self.first_row * LINE_BYTES)
+        self.b = wgmma.descriptor(block.stage(Int32(0), layout.b))
+
+    def run(self, position: Position, tile: Tile) -> list[Any]:
+        """The tile's sums, from the stages that start at `position`."""
+        step, n = self.config.narrowing or self.config.n, self.config.n
+        return self._narrowest(list(range(step, n + 1, step)), position, tile)
+
+    def fragments(self, sums: list[Any]) -> list[list[list[list[Any]]]]:
+        """The sums as the epilogue takes them: by gate half, row block and column block."""
+        fours = _pieces(sums, 4)
+        rows = _pieces(fours, self.block.layout.columns // 8)
+        if self.block.layout.b.halves > 1:
+            return [rows[0::2], rows[1::2]]
+        return _pieces(rows, len(self.row_offsets))
+
+    @cute.jit
+    def _narrowest(self, widths: list[int], position: Position, tile: Tile) -> list[Any]:
+        """Choose among loops of different widths, as a wgmma's width is part of the instruction."""
+        sums = self._blank(self.config.n)
+        if cutlass.const_expr(len(widths) == 1):
+            sums = self._widened(self._loop(widths[0], position, tile))
+        elif tile.col_end - tile.col <= widths[len(widths) // 2 - 1]:
+            sums = self._narrowest(widths[: len(widths) // 2], position, tile)
+        else:
+            sums = self._narrowest(widths[len(widths) // 2 :], position, tile)
+        return sums
+
+    def _loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
+        self.block.wait_for_turn(self.group)
+        loop = self._promoting_loop if self.spec.a.dtype in FP8 else self._overlapping_loop
+        return loop(width, position, self.block.count_stages(tile))
+
+    @cute.jit
+    def _overlapping_loop(self, width: int, position: Position, stages: Int32) -> list[Any]:
+        """One stage's wgmmas run while the next stage's are issued."""
+        sums = self._blank(width)
+        previous = position.slot
+        for number in range(stages, unroll=1):
+            self.block.wait_for_stage(position)
+            sums = self._start_stage(sums, position.slot, number > 0)
+            wgmma.wait_for_all_but_last()
+            self.block.release_stage(previous, number > 0)
+            previous = position.slot
+            position = self.block.stages.next(position)
+        self.block.pass_turn(self.group)
+        sums = wgmma.finish(sums)
+        self.block.release_stage(previous, True)
+        return sums
+
+    @cute.jit
+    def _promoting_loop(self, width: int, position: Position, stages: Int32) -> list[Any]:
+        """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
+        sums = [Float32(0)] * (len(self.lines) * width // 2)
+        for _number in range(stages, unroll=1):
+            self.block.wait_for_stage(position)
+            sums = self._add_stage(sums, position.slot)
+            position = self.block.stages.next(position)
+        self.block.pass_turn(self.group)
+        return sums
+
+    def _start_stage(self, sums: list[Any], slot: Int32, accumulate: Boolean) -> list[Any]:
+        wgmma.begin()
+        started = []
+        for line, own in zip(self.lines, self._by_block(sums), strict=True):
+            started += self._multiply(own, line, slot, accumulate)
+        wgmma.commit()
+        return started
+
+    def _add_stage(self, sums: list[Any], slot: Int32) -> list[Any]:
+        added = []
+        for line, own in zip(self.lines, self._by_block(sums), strict=True):
+            wgmma.begin()
+            partial = self._multiply([ptx.undefined(Float32) for _ in own], line, slot, Boolean(False))
+            wgmma.commit()
+            partial = wgmma.finish(partial)
+            if line == self.lines[-1]:
+                self.block.release_stage(slot, True)
+            # Not pure: moved below the next wgmma, these would need registers for two partial sums.
+            added += [
+                ptx.asm("add.f32 $0, $0, $1;", inputs=[new], tied=[old])[0]
+                for old, new in zip(own, partial, strict=True)
+            ]
+        return added
+
+    def _multiply(self, sums: list[Any], line: int, slot: Int32, accumulate: Boolean) -> list[Any]:
+        offset = slot * (self.block.layout.stage_bytes // 16)
+        a = self.a + offset + line * LINE_BYTES // 16
+        return wgmma.multiply(self.spec, self.sides, sums, a, self.b + offset, accumulate)
+
+    def _by_block(self, sums: list[Any]) -> list[list[Any]]:
+        return _pieces(sums, len(sums) // len(self.lines))
+
+    def _blank(self, width: int) -> list[Any]:
+        return [ptx.undefined(NUMBER[self.spec.epilogue.accumulator])] * (len(self.lines) * width // 2)
+
+    def _widened(self, sums: list[Any]) -> list[Any]:
+        blanks = self._by_block(self._blank(self.config.n))
+        return [
+            value
+            for own, blank in zip(self._by_block(sums), blanks, strict=True)
+            for value in own + blank[len(own) :]
+        ]
+
+
+def _pieces(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
