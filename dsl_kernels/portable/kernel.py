@@ -1,0 +1,67 @@
+"""The kernel: every warp finds the tile, takes part in loading it, and multiplies its own share."""
+
+from typing import Any
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Constexpr, Int32, cute
+from cutlass.memory import SmemAllocator
+
+from dsl_kernels import ptx
+from dsl_kernels.arguments import Arguments, Group, make_scheduler
+from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
+from dsl_kernels.portable.config import LINE_BYTES, refusal
+from dsl_kernels.portable.mainloop import Mainloop, accumulate
+from schedulers.tile import DONE, UNOWNED, Block, Tile
+
+
+def launch(spec: Any, arguments: Arguments, stream: CUstream) -> None:
+    if reason := refusal(spec):
+        raise ValueError(reason)
+    _gemm(spec, arguments).launch(
+        grid=(Int32(arguments.geometry.blocks), 1, 1),
+        block=(spec.config.threads, 1, 1),
+        min_blocks_per_mp=spec.config.resident,
+        preferred_smem_carveout=100,  # Left out, the DSL would ask a GPU while compiling.
+        stream=stream,
+        use_pdl=ptx.has_dependent_launch(),
+    )
+
+
+@cute.kernel
+def _gemm(spec: Constexpr, arguments: Arguments) -> None:
+    config, epilogue = spec.config, spec.epilogue
+    shared = Int32(SmemAllocator().allocate(config.shared_bytes(spec.a.dtype), LINE_BYTES).toint())
+    block = Block(config.m // epilogue.halves_m, config.n // epilogue.halves_n, config.k)
+    scheduler = make_scheduler(spec, arguments, block)
+    index = cute.arch.block_idx()[0]
+    ptx.wait_for_earlier_kernels()
+    ptx.let_next_kernel_start()
+
+    cursor, tile = scheduler.locate(scheduler.start(), index)
+    while tile.group != DONE:
+        if cutlass.const_expr(spec.form in ("ragged_m", "ragged_n")):
+            if tile.group == UNOWNED:
+                _zero(spec, arguments, tile)
+            else:
+                _compute(spec, arguments, tile, shared)
+        else:
+            _compute(spec, arguments, tile, shared)
+        index += cute.arch.grid_dim()[0]
+        cursor, tile = scheduler.locate(cursor, index)
+
+
+def _compute(spec: Any, arguments: Arguments, tile: Tile, shared: Int32) -> None:
+    group = Group(arguments, tile.group, listed=spec.form == "list", split=tile.split)
+    mainloop = Mainloop(spec, group, tile, shared)
+    sums = mainloop.arrange(accumulate(mainloop))
+    row, col = tile.row + mainloop.warp_row, tile.col + mainloop.warp_col
+    epilogue = FragmentEpilogue(
+        spec.epilogue, group, tile, row, range(0, mainloop.rows, 16), col, mainloop.cols
+    )
+    epilogue.store_directly(sums)
+
+
+def _zero(spec: Any, arguments: Arguments, tile: Tile) -> None:
+    out = Group(arguments, Int32(0)).matrix("out", spec.out.dtype)
+    zero_tile(out, tile, spec.out.contiguous, cute.arch.thread_idx()[0], spec.config.threads)

@@ -1,0 +1,155 @@
+"""Sums one tile's products, with two pipelines: tiles into shared memory, and fragments into registers."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, Int64, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.arguments import Group, Matrix
+from dsl_kernels.epilogue.fragments import Accumulators
+from dsl_kernels.epilogue.numbers import NUMBER
+from dsl_kernels.portable import reader
+from dsl_kernels.portable.layout import TileLayout
+from dsl_kernels.portable.loader import Loader, Store, Strip
+from dsl_kernels.portable.mma import multiply
+from dsl_kernels.portable.reader import Fragment, Reader
+from schedulers.tile import Tile, count_blocks, divide
+
+Fragments = tuple[list[Fragment], list[Fragment]]
+
+
+class Mainloop:
+    """One warp's part: `rows` x `cols` results from (`warp_row`, `warp_col`) of the tile.
+
+    A stage is named by its address in shared memory. It holds a tile of A, then one of B.
+    """
+
+    def __init__(self, spec: Any, group: Group, tile: Tile, shared: Int32) -> None:
+        config, epilogue = spec.config, spec.epilogue
+        self.spec = spec
+        self.rows = config.m // config.warps_m // epilogue.halves_m
+        self.cols = config.n // config.warps_n // epilogue.halves_n
+        down, across = divide(cute.arch.thread_idx()[0] >> 5, Int32(config.warps_n))
+        self.warp_row, self.warp_col = down * self.rows, across * self.cols
+        self.tiles = count_blocks(tile.k_end - tile.k, config.k)
+
+        a, b = group.matrix("a", spec.a.dtype), group.matrix("b", spec.b.dtype)
+        self.a = TileLayout(a.itemsize, spec.a.contiguous == "k", config.m, config.k, epilogue.halves_m)
+        self.b = TileLayout(b.itemsize, spec.b.contiguous == "k", config.n, config.k, epilogue.halves_n)
+        b_by_column = Matrix(b.dtype, b.address, b.col, b.row)
+        self.load_a = self._loader(self.a, spec.a, a, tile, tile.row, tile.row_end, group.extent("m"))
+        self.load_b = self._loader(
+            self.b, spec.b, b_by_column, tile, tile.col, tile.col_end, group.extent("n")
+        )
+        self.read_a = Reader(self.a, reader.A_ORDER, self.warp_row, self.rows)
+        self.read_b = Reader(self.b, reader.B_ORDER, self.warp_col, self.cols)
+
+        self.steps = config.k // reader.step_terms(a.itemsize)
+        self.stage_bytes = self.a.nbytes + self.b.nbytes
+        self.first_stage, self.last_stage = shared, shared + (config.stages - 1) * self.stage_bytes
+
+    def zeros(self) -> list[Fragment]:
+        count = len(self.read_a.places) * len(self.read_b.places) * 2
+        return [[NUMBER[self.spec.epilogue.accumulator](0) for _ in range(4)] for _ in range(count)]
+
+    def fill(self, number: Int32) -> None:
+        """Start copying one of the first tiles to the stage of the same number."""
+        parts = self.steps - 1
+        for part in range(parts):
+            _finish(self._copy(number, self.first_stage + number * self.stage_bytes, part, parts))
+        ptx.asm("cp.async.commit_group;")
+
+    def begin(self, stage: Int32) -> Fragments:
+        """Wait for the oldest tile in flight, and read its first step.
+
+        Past this barrier nobody reads the stage before it, which may therefore be filled again.
+        """
+        ptx.asm(f"cp.async.wait_group {self.spec.config.stages - 2};")
+        cute.arch.sync_threads()
+        return self._read(stage, 0)
+
+    def consume(
+        self, number: Int32, stage: Int32, free: Int32, fragments: Fragments, sums: list[Fragment]
+    ) -> tuple[Int32, Fragments, list[Fragment]]:
+        """Multiply tile `number` while refilling the `free` stage. Gives the next stage and its first step.
+
+        Each step is read one step early, so the barrier falls before the last one, whose MMAs hide it.
+        """
+        parts = self.steps - 1
+        for step in range(parts):
+            upcoming = self._read(stage, step + 1)
+            stores = self._copy(number + (self.spec.config.stages - 1), free, step, parts)
+            sums, fragments = multiply(self.spec, sums, *fragments), upcoming
+            _finish(stores)
+        ptx.asm("cp.async.commit_group;")
+        stage = ptx.select(stage == self.last_stage, self.first_stage, stage + self.stage_bytes)
+        upcoming = self.begin(stage)
+        return stage, upcoming, multiply(self.spec, sums, *fragments)
+
+    def arrange(self, sums: list[Fragment]) -> Accumulators:
+        """The sums as the epilogue takes them."""
+        if self.a.interleaved:
+            sums = [reader.restore_rows(four) for four in sums]
+        if self.b.interleaved:
+            pairs = zip(sums[::2], sums[1::2], strict=True)
+            sums = [four for pair in pairs for four in reader.restore_columns(*pair)]
+        rows = _cut(sums, 2 * len(self.read_b.places))
+        if self.b.halves > 1:
+            return list(zip(*(_cut(row, self.cols // 8) for row in rows), strict=True))
+        return _cut(rows, self.rows // 16)
+
+    def _loader(
+        self,
+        layout: TileLayout,
+        operand: Any,
+        matrix: Matrix,
+        tile: Tile,
+        first: Int32,
+        end: Int32,
+        extent: Int32,
+    ) -> Loader:
+        """`matrix` has the terms as its columns."""
+        # A group may start anywhere along the ragged axis, so lines along it are not aligned.
+        by_chunk = operand.aligned and self.spec.form != f"ragged_{operand.contiguous}"
+        place_step, term_step = matrix.row * matrix.itemsize, matrix.col * matrix.itemsize
+        if operand.aligned:
+            unit = Int64(matrix.itemsize)
+            place_step, term_step = (place_step, unit) if layout.k_major else (unit, term_step)
+        # An empty split may start anywhere, and even a copy of nothing needs an aligned address.
+        first_term = ptx.select(tile.k < tile.k_end, tile.k, 0)
+        address = matrix.address + Int64(first) * place_step + Int64(first_term) * term_step
+        strip = Strip(address, place_step, term_step, end - first, tile.k_end - tile.k, extent)
+        return Loader(layout, self.spec.config.threads, by_chunk, strip)
+
+    def _copy(self, number: Int32, stage: Int32, part: int, parts: int) -> list[Store]:
+        stores = self.load_a.copy(number, stage, part, parts)
+        return stores + self.load_b.copy(number, stage + self.a.nbytes, part, parts)
+
+    def _read(self, stage: Int32, step: int) -> Fragments:
+        return self.read_a.read(stage, step), self.read_b.read(stage + self.a.nbytes, step)
+
+
+@cute.jit
+def accumulate(loop: Constexpr[Mainloop]) -> list[Fragment]:
+    """Tiles past the last are copied as zeros, which keeps the count of groups in flight constant."""
+    fill, consume = loop.fill, loop.consume  # The DSL would carry `loop` through a loop that calls it.
+    for number in cutlass.range(loop.spec.config.stages - 1, unroll=1):
+        fill(number)
+    stage, free = loop.first_stage, loop.last_stage
+    fragments, sums = loop.begin(stage), loop.zeros()
+    for number in cutlass.range(loop.tiles, unroll=1):
+        following, fragments, sums = consume(number, stage, free, fragments, sums)
+        stage, free = following, stage
+    ptx.asm("cp.async.wait_all;")  # The next tile of the result starts on the same stages.
+    cute.arch.sync_threads()
+    return sums
+
+
+def _finish(stores: list[Store]) -> None:
+    for store in stores:
+        store()
+
+
+def _cut(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[first : first + size] for first in range(0, len(items), size)]
