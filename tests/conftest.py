@@ -10,6 +10,10 @@ from hypothesis import HealthCheck, settings
 
 # JAX would otherwise take three quarters of a GPU that every worker shares.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+pytest.register_assert_rewrite("tests.contracts", "tests.support")
 
 # No deadline: an example may compile a kernel.
 settings.register_profile(
@@ -43,6 +47,20 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_is_present():
         pytest.skip("needs an NVIDIA GPU and CuPy")
+
+
+def pytest_runtest_teardown(item):
+    """A fault on the device spoils the process's CUDA context, which would fail every later test."""
+    if not (item.get_closest_marker("gpu") and gpu_is_present()):
+        return
+    import cupy
+
+    try:
+        cupy.cuda.runtime.deviceSynchronize()
+    except RuntimeError as error:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            os._exit(1)  # xdist blames this test, and starts a fresh worker
+        item.session.shouldfail = f"{item.nodeid} left the GPU unusable: {error}"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,0 +1,1 @@
+"""Shared by the tests: an independent reference, arrays with guarded surroundings, and checked calls."""

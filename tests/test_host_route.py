@@ -1,0 +1,26 @@
+"""The meaning of every call, on the route that needs no GPU."""
+
+import pytest
+
+from tests.contracts.dense import DenseContract
+from tests.contracts.grouped import GroupedContract
+from tests.support.calls import Route
+from tests.support.scenarios import DENSE_SCENARIOS, GROUPED_SCENARIOS, call_of
+
+
+@pytest.fixture(params=[Route("numpy", "host"), Route("torch-cpu", "host")], ids=str)
+def route(request):
+    return request.param
+
+
+class TestDense(DenseContract):
+    pass
+
+
+class TestGrouped(GroupedContract):
+    pass
+
+
+@pytest.mark.parametrize("scenario", DENSE_SCENARIOS + GROUPED_SCENARIOS, ids=str)
+def test_every_pair_of_features(scenario):
+    call_of(scenario, on_gpu=False).verify("host")
