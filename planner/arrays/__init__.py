@@ -1,0 +1,142 @@
+"""The one place that tells CuPy, PyTorch and NumPy apart."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from planner.arrays.base import HOST_INDEX, Description, Library, Unreadable
+from planner.arrays.cupy_library import CuPyLibrary
+from planner.arrays.numpy_library import NumPyLibrary, is_irregular
+from planner.errors import InvalidProblemError, PlannerError, UnsupportedError
+
+__all__ = ["HOST_INDEX", "NUMPY", "READERS", "Description", "Library", "Unreadable"]
+
+_DLPACK_CPU, _DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
+
+NUMPY = NumPyLibrary()
+
+# `Library.read` for each type of array that has been seen.
+READERS: dict[type, Callable[[Any], tuple[Hashable, int]]] = {type(None): lambda _: (None, 0)}
+_libraries: dict[type, Library] = {}
+
+
+@cache
+def get_cupy() -> Library:
+    return CuPyLibrary()
+
+
+@cache
+def get_torch() -> Library:
+    from planner.arrays.torch_library import TorchLibrary
+
+    return TorchLibrary()
+
+
+def find_library(array: Any) -> Library | None:
+    """The library of a NumPy, CuPy or PyTorch array; None for anything else."""
+    kind = type(array)
+    if kind in _libraries:
+        return _libraries[kind]
+    library: Library
+    if isinstance(array, np.ndarray):
+        library = NUMPY
+    elif isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+        library = get_torch()
+        if _has_own_dispatch(array):
+            return library  # such as a fake tensor, whose address must not be asked for
+    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        library = get_cupy()
+    else:
+        return None
+    READERS[kind] = library.read
+    _libraries[kind] = library
+    return library
+
+
+def _has_own_dispatch(tensor: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+
+
+def torch_is_watching() -> bool:
+    """Whether torch.compile is tracing or autocast is on: a quick test to make before `needs_torch`."""
+    torch = sys.modules["torch"]
+    return torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled()
+
+
+def needs_torch(*values: Any) -> bool:
+    """Whether a call on these arrays, or lists of them, must go through PyTorch's autograd, autocast or tracing."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    for value in values:
+        if isinstance(value, (list, tuple)):
+            if needs_torch(*value):
+                return True
+        elif isinstance(value, torch.Tensor) and (
+            torch.compiler.is_dynamo_compiling()
+            or value.is_meta
+            or _has_own_dispatch(value)
+            or (value.requires_grad and torch.is_grad_enabled())
+            or torch.is_autocast_enabled(value.device.type)
+        ):
+            return True
+    return False
+
+
+def library_of(array: Any, argument: str = "an argument") -> Library:
+    library = find_library(array)
+    if library is None:
+        raise InvalidProblemError(
+            f"{argument} is a {type(array).__name__}; give a CuPy, PyTorch or NumPy array, or a DLPack producer"
+        )
+    return library
+
+
+def is_foreign(array: Any) -> bool:
+    """Whether it is an array of some other library, which DLPack can read."""
+    return find_library(array) is None and hasattr(array, "__dlpack__")
+
+
+def dlpack_device(producer: Any, argument: str) -> int:
+    kind, index = producer.__dlpack_device__()
+    if kind in (_DLPACK_CPU, _DLPACK_PINNED):
+        return HOST_INDEX
+    if kind in (_DLPACK_CUDA, _DLPACK_MANAGED):
+        return int(index)
+    raise UnsupportedError(f"{argument} is on DLPack device type {kind}; it must be on the CPU or a CUDA GPU")
+
+
+def adopt(array: Any, argument: str, into: Library | None = None, stream: int | None = None) -> Any:
+    """An input as an array that a backend can read, copied only if it is an irregular NumPy array.
+
+    A DLPack producer becomes a view in the library `into`, or else in CuPy or NumPy, ready on `stream`.
+    """
+    array = getattr(array, "__planner_array__", array)
+    if is_foreign(array):
+        array = _view_through_dlpack(array, argument, into, stream)
+    if find_library(array) is NUMPY and is_irregular(array):
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+    return array
+
+
+def _view_through_dlpack(producer: Any, argument: str, into: Library | None, stream: int | None) -> Any:
+    device = dlpack_device(producer, argument)
+    if into is None or into.name != "PyTorch":
+        into = NUMPY if device == HOST_INDEX else get_cupy()
+    try:
+        if stream is None or device == HOST_INDEX:
+            return into.from_dlpack(producer)
+        with into.on_stream(device, stream):
+            return into.from_dlpack(producer)
+    except PlannerError:
+        raise
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise UnsupportedError(
+            f"{argument} is a {type(producer).__name__} that {into.name} cannot read through DLPack ({error}); "
+            "convert it to a PyTorch or NumPy array"
+        ) from error

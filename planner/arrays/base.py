@@ -1,0 +1,88 @@
+"""What the planner needs from an array library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from planner.layouts import Layout
+
+HOST_INDEX = -1
+
+
+class Unreadable(Exception):
+    """An object cannot be passed to a backend as it is."""
+
+
+class Description(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    device: int  # a GPU's index, or HOST_INDEX
+    address: int
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.of(self.dtype, self.shape, self.strides, self.address)
+
+
+class Library(ABC):
+    """Streams are raw handles. Whatever touches a GPU expects it to be the current one."""
+
+    name: str
+    out_of_memory: type[BaseException] = MemoryError
+    current_stream: Callable[[int], int]  # of a GPU
+    current_device: Callable[[], int]
+    # Tells the library that these arrays were changed behind its back, if it wants to know.
+    mark_written: Callable[[Sequence[Any]], None] | None = None
+
+    @staticmethod
+    @abstractmethod
+    def read(array: Any) -> tuple[Hashable, int]:
+        """A key that is equal only for arrays that can share a launch, and the address. Runs in every call."""
+
+    @abstractmethod
+    def describe(self, array: Any, argument: str = "an array") -> Description: ...
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> Any:
+        """A new row-major array, safe to use and then drop on `stream` (by default, the current one).
+
+        In a capture its memory belongs to the graph.
+        """
+
+    @abstractmethod
+    def address(self, array: Any) -> int: ...
+
+    @abstractmethod
+    def from_dlpack(self, producer: Any) -> Any:
+        """A view, ready on the current stream."""
+
+    @abstractmethod
+    def to_numpy(self, array: Any) -> np.ndarray:
+        """The values of an integer array. For one on a GPU, waits for the current stream."""
+
+    def on_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        """Makes `stream` the library's current one for a block."""
+        return nullcontext()
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def requires_grad(self, array: Any) -> bool:
+        return False
+
+    def records_gradients(self) -> bool:
+        return False
+
+    def may_be_lazy(self, layout: Layout) -> bool:
+        """Whether an array of this layout can hold a conjugation or negation that its memory does not show."""
+        return False
+
+    def resolved(self, array: Any, layout: Layout) -> Any | None:
+        """A copy of a lazy array's span with its true values; None if the array is not lazy."""
+        return None

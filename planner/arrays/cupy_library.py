@@ -1,0 +1,89 @@
+"""CuPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from math import prod
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from dsl_kernels.elements import FP8
+from planner import driver, lifetimes
+from planner.arrays.base import Description, Library
+from planner.errors import UnsupportedError
+
+
+@cache
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        raise UnsupportedError(
+            f"this call needs CuPy, which did not load ({error}): pip install cupy-cuda13x, or cupy-cuda12x if "
+            "nvidia-smi shows CUDA 12"
+        ) from error
+    return cupy
+
+
+class CuPyLibrary(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self._cupy = cupy = import_cupy()
+        self.out_of_memory = cupy.cuda.memory.OutOfMemoryError
+        self.current_device = cupy.cuda.runtime.getDevice
+        get_current_stream = cupy.cuda.get_current_stream
+        self.current_stream = lambda device: get_current_stream(device).ptr
+
+    @staticmethod
+    def read(array: Any) -> tuple[Hashable, int]:
+        data = array.data
+        address = data.ptr
+        return (array.dtype, array.shape, array.strides, data.device_id, address & 15), address
+
+    def describe(self, array: Any, argument: str = "an array") -> Description:
+        itemsize, data = array.itemsize, array.data
+        steps = [stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1]
+        if array.size and any(step % itemsize for step in (data.ptr, *steps)):
+            raise UnsupportedError(
+                f"{argument} has elements that are not aligned to their size of {itemsize} bytes, and a GPU "
+                "cannot load those; copy its bytes to an aligned array"
+            )
+        strides = tuple(stride // itemsize for stride in array.strides)
+        return Description(array.dtype.name, array.shape, strides, data.device_id, data.ptr)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> Any:
+        if dtype in FP8:
+            raise UnsupportedError(
+                f"CuPy has no {dtype} arrays; use PyTorch or NumPy ones, or another out_dtype"
+            )
+        cupy = self._cupy
+        current = self.current_stream(device)
+        if stream is not None and stream != current:
+            with self.on_stream(device, stream):  # the pool keeps each stream's blocks apart
+                return self.empty(shape, dtype, device)
+        if not driver.is_capturing(current) or 0 in shape:
+            return cupy.ndarray(shape, dtype)
+        # CuPy's pool knows nothing of graphs: it would hand the block to someone else before a replay.
+        size = prod(shape) * np.dtype(dtype).itemsize
+        lease = lifetimes.lease(size, current, cupy.cuda.alloc)
+        memory = cupy.cuda.UnownedMemory(lease.memory.ptr, size, lease, device)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+    def address(self, array: Any) -> int:
+        return array.data.ptr
+
+    def from_dlpack(self, producer: Any) -> Any:
+        return self._cupy.from_dlpack(producer)
+
+    def to_numpy(self, array: Any) -> np.ndarray:
+        return array.get()
+
+    def on_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
+        if stream == self.current_stream(device):
+            return nullcontext()
+        return self._cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))

@@ -1,0 +1,70 @@
+"""Picks the fastest candidate: pure functions of a problem and a device's facts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, Final
+
+from planner.backends.base import Backend, Candidate
+from planner.devices import Device
+from planner.errors import InvalidProblemError, UnsupportedError
+from planner.problem import Problem
+
+_MODULES: Final = {
+    "cublas": "planner.backends.cublas",
+    "host": "planner.backends.host",
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    candidates: tuple[Candidate, ...]  # fastest first
+    refusals: tuple[tuple[str, str], ...]  # a backend's name, and why it cannot run
+
+    @property
+    def winner(self) -> Candidate:
+        if self.candidates:
+            return self.candidates[0]
+        if len(self.refusals) == 1:
+            raise UnsupportedError("backend {!r} cannot run this: {}".format(*self.refusals[0]))
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in self.refusals)
+        raise UnsupportedError(f"no backend can run this ({reasons})")
+
+
+def backends_for(backend: Any) -> tuple[Backend, ...]:
+    """The backends that the `backend=` argument allows."""
+    if hasattr(backend, "as_backend"):
+        return (backend.as_backend(),)
+    if not isinstance(backend, str) or backend not in ("auto", *_MODULES):
+        names = ", ".join(map(repr, ("auto", *_MODULES)))
+        raise InvalidProblemError(f"backend is {backend!r}; give {names} or planner.Ozaki(...)")
+    if backend != "auto":
+        return (import_module(_MODULES[backend]).BACKEND,)
+    modules = map(import_module, _MODULES.values())
+    return tuple(getattr(module, "AUTO_BACKEND", module.BACKEND) for module in modules)
+
+
+def ranked(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
+    return tuple(sorted(candidates, key=lambda candidate: candidate.seconds))
+
+
+def choose(problem: Problem, device: Device, backends: Sequence[Backend]) -> Choice:
+    candidates: list[Candidate] = []
+    refusals = []
+    for backend in backends:
+        reason = backend.refusal(problem, device)
+        if reason is None:
+            candidates += backend.estimate(problem, device)
+        else:
+            refusals.append((backend.name, reason))
+    return Choice(ranked(candidates), tuple(refusals))
+
+
+def choose_again(candidate: Candidate, problem: Problem, device: Device) -> Candidate:
+    """The same configuration for a problem that differs a little; failing that, the same backend's best."""
+    if (problem, device) == (candidate.problem, candidate.device):
+        return candidate
+    choice = choose(problem, device, [candidate.backend])
+    return next((c for c in choice.candidates if c.config == candidate.config), None) or choice.winner

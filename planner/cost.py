@@ -1,0 +1,37 @@
+"""Predicted times: pure functions of a problem and a device's facts."""
+
+from __future__ import annotations
+
+from planner.devices import Device
+from planner.problem import OPERANDS, Problem
+
+LAUNCH_SECONDS = 3e-6
+HOST_CALL_SECONDS = 2e-5
+# Shares of the data sheet's peaks that good kernels reach.
+COMPUTE_EFFICIENCY = 0.72
+MEMORY_EFFICIENCY = 0.85
+# Copies between pageable host memory and a GPU.
+TRANSFER_BYTES_PER_SECOND = 1e10
+TRANSFER_SECONDS = 2e-4
+
+
+def traffic(problem: Problem) -> int:
+    """The bytes that any route must move."""
+    return sum(map(problem.bytes_of, OPERANDS))
+
+
+def memory_seconds(size: int, device: Device) -> float:
+    return size / (device.bandwidth * MEMORY_EFFICIENCY)
+
+
+def roofline_seconds(
+    problem: Problem, device: Device, dtype: str | None = None, slowdown: float = 1
+) -> float:
+    """The longer of the arithmetic, done in `dtype`, and the traffic."""
+    rate = device.peak(dtype or problem.a.dtype, problem.precision) * COMPUTE_EFFICIENCY / slowdown
+    return max(problem.flops / rate, memory_seconds(traffic(problem), device))
+
+
+def transfer_seconds(problem: Problem) -> float:
+    """The time to send host operands to a GPU and fetch the result."""
+    return TRANSFER_SECONDS + traffic(problem) / TRANSFER_BYTES_PER_SECOND

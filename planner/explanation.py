@@ -1,0 +1,67 @@
+"""Puts a plan into words."""
+
+from __future__ import annotations
+
+from planner.backends.base import Candidate
+from planner.chooser import Choice
+from planner.launches import scratch_bytes
+from planner.problem import Form, Problem
+from planner.validation import Checked
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.2f} {unit}"
+    return f"{seconds / 1e-6:.1f} us"
+
+
+def headline(problem: Problem) -> str:
+    """Such as "dense, M=64 N=32 K=16, bfloat16 -> float32, bias, gelu"."""
+    ragged = {Form.RAGGED_ROWS: "M", Form.RAGGED_COLUMNS: "N", Form.RAGGED_SUM: "K"}.get(problem.form)
+    sizes = zip("MNK", (problem.m, problem.n, problem.k), strict=True)
+    relation = "<=" if problem.form is Form.LIST else "="
+    parts = [
+        problem.form.value,
+        " ".join(f"{'T' if n == ragged else n}{relation}{size}" for n, size in sizes),
+    ]
+    if problem.form is not Form.DENSE:
+        parts.append(f"{problem.groups} groups")
+    elif problem.batch_count > 1:
+        parts.append(f"batch {' x '.join(map(str, problem.batch))}")
+    inputs = " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
+    parts.append(f"{inputs}{' as tf32' if problem.precision == 'tf32' else ''} -> {problem.out.dtype}")
+    if problem.alpha or not problem.unit_alpha:
+        parts.append("alpha")
+    parts += [name for name in ("row_scale", "c", "bias") if getattr(problem, name)]
+    return ", ".join([*parts, problem.activation] if problem.activation else parts)
+
+
+def explain(checked: Checked, choice: Choice, chosen: Candidate) -> str:
+    if not checked.needs_backend:
+        return f"The result is empty or belongs to no group, so {chosen.backend.name} has nothing to compute."
+    device = chosen.device
+    share = f" ({device.sms} of {device.total_sms} SMs)" if device.sms < device.total_sms else ""
+    lines = [f"{headline(chosen.problem)}, on {device.name}{share}"]
+
+    names = [name for name, _ in choice.refusals] + [c.backend.name for c in choice.candidates]
+    name_width = max(map(len, names))
+    config_width = max(len(candidate.config) for candidate in choice.candidates)
+    for candidate in choice.candidates:
+        cells = (
+            "*" if candidate == chosen else " ",
+            candidate.backend.name.ljust(name_width),
+            candidate.config.ljust(config_width),
+            duration(candidate.seconds).rjust(9),
+            "; ".join(candidate.notes),
+        )
+        lines.append("  ".join(cells).rstrip())
+    lines += [f"   {name.ljust(name_width)}  cannot run: {reason}" for name, reason in choice.refusals]
+
+    lines.append(f"Winner: {chosen.backend.name} {chosen.config}, predicted {duration(chosen.seconds)}")
+    lines.append(f"Accuracy: {chosen.guarantee}")
+    lines.append(f"Workspace: {scratch_bytes(chosen):,} bytes")
+    offsets = checked.call.offsets
+    if offsets is not None and not checked.call.offsets_on_host and not offsets.is_contiguous:
+        lines.append("The boundaries are strided, so each call copies them.")
+    return "\n".join(lines)
