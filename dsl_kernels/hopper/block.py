@@ -33,7 +33,9 @@ class ThreadBlock:
         self.arguments = arguments
         self.config = config = config_of(spec)
         self.layout = layout = SharedLayout(spec)
-        self.shared = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        # Through a shuffle, or ptxas derives the address from a special register again in every loop.
+        start = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
+        self.shared = Int32(cute.arch.make_warp_uniform(start))
 
         self.rank = Int32(cute.arch.block_idx_in_cluster()) if config.cluster > 1 else Int32(0)
         self.rank_m, self.rank_n = (

@@ -3,7 +3,7 @@
 from typing import Any, Final
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group
@@ -13,6 +13,8 @@ from dsl_kernels.spec import GemmSpec
 from schedulers.tile import Tile
 
 GATHER_WARPS: Final = 2
+_BATCH: Final = 16
+_TURN: Final = GATHER_WARPS * _BATCH
 
 
 def _span(side: Side, tile: Tile) -> tuple[Int32, Int32]:
@@ -46,9 +48,10 @@ class TmaOperand:
 
 
 class GatheredOperand:
-    """Rows named by an index, which Hopper's TMA cannot follow. Eight lanes copy a line by cp.async.
+    """Rows named by an index, which Hopper's TMA cannot follow. They must be whole multiples of 16 bytes.
 
-    Lines past the tile's end keep stale data, which only reaches results that are not stored.
+    Eight lanes copy a line by cp.async, and the warps take batches of 16 lines in turn. Lines past the
+    tile's end hold row 0 or stale data, which only reaches results that are not stored.
     """
 
     def __init__(self, spec: GemmSpec, side: Side, group: Group, tile: Tile, warp: Int32) -> None:
@@ -56,38 +59,40 @@ class GatheredOperand:
         lane = cute.arch.lane_idx()
         matrix = group.matrix("a" if side.axis == "m" else "b", spec.a.dtype)
         self.stride = Int32((matrix.row if side.axis == "m" else matrix.col) * side.itemsize)
-        self.piece, self.lane_row = lane & 7, lane >> 3
+        self.piece, self.lane_line = lane & 7, lane >> 3
         self.address = matrix.address + Int64(self.piece * 16)
-        self.k_end = tile.k_end
+        self.k_end = tile.k_end - self.piece * (16 // side.itemsize)
 
-        self.rows = side.extent // GATHER_WARPS
-        self.first_line = warp * self.rows
+        self.first_line = warp * _BATCH
         first, end = _span(side, tile)
-        self.rows_left = end - first - self.first_line
-        index = group.arguments.index + Int64(first + self.first_line + lane) * 4
+        self.lines_left = end - first - self.first_line
+        # One register holds the sources of two batches.
+        line = (lane >> 4) * _TURN + (lane & (_BATCH - 1))
+        index = group.arguments.index + Int64(first + self.first_line + line) * 4
         self.sources = [
-            ptx.load_bits(4, index + 4 * row, self.rows_left - lane > row) for row in range(0, self.rows, 32)
+            ptx.load_bits(4, index + 4 * start, self.lines_left - line > start)
+            for start in range(0, side.extent, 2 * _TURN)
         ]
 
+    @cute.jit
     def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
         """Every lane arrives on the barrier once its copies have landed."""
-        size = self.side.itemsize
-        terms_left = cutlass.min(self.k_end - k, self.side.depth)
-        valid_bytes = cutlass.max(cutlass.min(terms_left * size - self.piece * 16, 16), 0)
-        address = self.address + Int64(k) * size
-        targets = []
-        for row in (0, 4):  # The swizzle repeats every eight lines.
-            line = self.first_line + self.lane_row + row
-            targets.append(shared + line * LINE_BYTES + ((self.piece ^ (line & 7)) << 4))
-        for row in range(0, self.rows, 4):
-            source = Int32(cute.arch.shuffle_sync(self.sources[row // 32], self.lane_row + row % 32))
-            ptx.asm(
-                "@$3 cp.async.cg.shared.global [$0], [$1], 16, $2;",
-                inputs=[
-                    targets[row // 4 % 2] + row // 8 * 8 * LINE_BYTES,
-                    ptx.compute("mad.wide.u32", Int64, source, self.stride, address),
-                    valid_bytes,
-                    self.rows_left - self.lane_row > row,
-                ],
-            )
+        address = self.address + Int64(k) * self.side.itemsize
+        # The swizzle repeats every eight lines.
+        target = (
+            shared + (self.first_line + self.lane_line) * LINE_BYTES + ((self.piece ^ self.lane_line) << 4)
+        )
+        for start in cutlass.range_constexpr(0, self.side.extent, _TURN):
+            if self.lines_left > start:
+                self._copy_batch(start, address, target, k >= self.k_end)
         ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", inputs=[barrier])
+
+    def _copy_batch(self, start: int, address: Int64, target: Int32, zeros: Boolean) -> None:
+        register, batch = divmod(start // _TURN, 2)
+        for line in range(0, _BATCH, 4):
+            source = Int32(
+                cute.arch.shuffle_sync(self.sources[register], self.lane_line + batch * _BATCH + line)
+            )
+            place = (target ^ (line % 8 * 16)) + (start + line) * LINE_BYTES
+            origin = ptx.compute("mad.wide.u32", Int64, source, self.stride, address)
+            ptx.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs=[place, origin, zeros])

@@ -11,6 +11,7 @@ from typing import Any, Final, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
+from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
@@ -81,8 +82,9 @@ class TmaView:
             address = group.record(ListRecord.TENSOR_MAPS + 16 * list(_AXES).index(name))
             # Another map may have had this address, and TMA caches maps by address.
             ptx.asm("fence.proxy.tensormap::generic.acquire.gpu [$0], 128;", inputs=[address])
-            pointer = cute.make_ptr(Int64, address, cutlass.AddressSpace.generic, assumed_align=64)
-            self.options["tma_desc_ptr"] = pointer
+            pointer = cute.make_ptr(Int64, address, cutlass.AddressSpace.gmem, assumed_align=64)
+            maps = TensorMapManager(TensorMapUpdateMode.GMEM, 128)
+            self.options["tma_desc_ptr"] = maps.get_tensormap_ptr(pointer, cutlass.AddressSpace.generic)
             self.entry = Int32(0)
         else:
             geometry = group.arguments.geometry

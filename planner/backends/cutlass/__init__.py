@@ -1,0 +1,119 @@
+"""The `cutlass` backend: this library's own kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+from dataclasses import replace
+from functools import cache
+from math import prod
+from typing import Final
+
+from dsl_kernels import jit
+from dsl_kernels.elements import COMPLEX, FP8, exact_integer_depth
+from dsl_kernels.hopper.config import HopperConfig
+from dsl_kernels.portable.config import LEAST_CAPABILITY
+from planner import driver
+from planner.backends.base import (
+    Candidate,
+    Guarantee,
+    Runner,
+    innermost_batch,
+    native_guarantee,
+    over_outer_batches,
+)
+from planner.backends.cutlass import timing
+from planner.backends.cutlass.choices import can_split, choices, least_splits
+from planner.backends.cutlass.lists import ListRunner
+from planner.backends.cutlass.lowering import IllegalChoiceError, Route, lower
+from planner.backends.cutlass.running import runner
+from planner.devices import Device
+from planner.errors import UnsupportedError
+from planner.problem import Form, Problem
+
+
+class CutlassBackend:
+    name = "cutlass"
+    reads_offsets_on_host = False
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        if not device.is_gpu:
+            return "it needs a GPU"
+        if device.capability < LEAST_CAPABILITY:
+            return "its kernels need compute capability 8.0, and {} has {}.{}".format(
+                device.name, *device.capability
+            )
+        if problem.a.dtype in COMPLEX:
+            return f"its kernels multiply real types, not {problem.a.dtype}"
+        if least_splits(problem) > 1 and not can_split(problem):
+            depth = exact_integer_depth(problem.a.dtype, problem.b.dtype)
+            return f"K = {problem.k} could overflow int32, and a {problem.form.value} product is not split; K up to {depth} works"
+        return None
+
+    def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        inner = innermost_batch(problem)
+        candidates = []
+        for choice in choices(inner, device):
+            with contextlib.suppress(IllegalChoiceError):
+                candidates.append(self.candidate(problem, device, lower(inner, device, choice)))
+        return candidates
+
+    def candidate(self, problem: Problem, device: Device, route: Route) -> Candidate:
+        launches = prod(problem.batch[:-1])
+        seconds = launches * timing.seconds(innermost_batch(problem), device, route)
+        notes = (
+            *_notes(route),
+            *[f"runs {launches} times, over batch axes that do not merge"] * (launches > 1),
+        )
+        guarantee = _guarantee(problem, route)
+        return Candidate(
+            self, problem, device, str(route.choice), seconds, guarantee, route.workspace()[1], notes, route
+        )
+
+    def compile(self, candidate: Candidate) -> None:
+        _require_dsl()
+        for kernel in candidate.detail.kernels(candidate.device.arch):
+            jit.build(kernel)
+
+    def build(self, candidate: Candidate) -> Runner:
+        _require_dsl()
+        problem, route, arch = candidate.problem, candidate.detail, candidate.device.arch
+        with driver.relaxed_capture():
+            if problem.form is Form.LIST:
+                return ListRunner(problem, route, arch)
+            return over_outer_batches(problem, runner(route, arch))
+
+
+def _notes(route: Route) -> list[str]:
+    names = "ba" if route.choice.swapped else "ab"
+    notes = [
+        f"copies {name} ({pack.nbytes} bytes) into a layout that TMA and wgmma can read"
+        for name, pack in zip(names, route.packs, strict=True)
+        if pack
+    ]
+    notes += [
+        f"reads {name} element by element, as its lines are not aligned to 16 bytes"
+        for name, operand in zip(names, (route.spec.a, route.spec.b), strict=True)
+        if not operand.aligned
+    ]
+    return notes + [f"sums {route.choice.splits} parts of K in a second kernel"] * bool(route.finish)
+
+
+def _guarantee(problem: Problem, route: Route) -> Guarantee:
+    accumulator = (route.finish or route).spec.epilogue.accumulator
+    guarantee = native_guarantee(problem, accumulator)
+    if problem.a.dtype in FP8 and isinstance(route.choice.config, HopperConfig):
+        bound = "|error| <= (2^-8 + K u) (|A||B|), u = 2^-23: runs of 128 terms are summed with about 14 bits"
+        return replace(guarantee, bound=bound)
+    return guarantee
+
+
+@cache
+def _require_dsl() -> None:
+    if importlib.util.find_spec("cutlass") is None:
+        raise UnsupportedError(
+            "the cutlass backend needs the CuTe DSL, which runs on Linux: pip install nvidia-cutlass-dsl"
+        )
+
+
+BACKEND: Final = CutlassBackend()

@@ -1,0 +1,98 @@
+"""A problem's arrays along the kernel's axes, and what their layouts allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.spec import Form as KernelForm
+from dsl_kernels.spec import OperandSpec, Strides
+from planner.problem import FULL_ALIGNMENT, Form, Operand, Problem
+
+_LONGEST_STRIDE: Final = 2**33  # Elements. A ragged tensor map subtracts it from 2^34.
+_FORMS: Final[dict[Form, tuple[KernelForm, KernelForm]]] = {
+    Form.DENSE: ("dense", "dense"),
+    Form.RAGGED_ROWS: ("ragged_m", "ragged_n"),
+    Form.RAGGED_COLUMNS: ("ragged_n", "ragged_m"),
+    Form.RAGGED_SUM: ("ragged_k", "ragged_k"),
+    Form.LIST: ("list", "list"),
+}
+
+
+def kernel_form(problem: Problem, swapped: bool) -> KernelForm:
+    return _FORMS[problem.form][swapped]
+
+
+def strides_of(operand: Operand | None, swapped: bool) -> Strides:
+    strides = Strides(*operand.strides) if operand else Strides()
+    return strides.transposed() if swapped else strides
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """A stack of matrices whose rows and columns run along two of the kernel's axes."""
+
+    dtype: str
+    axes: str  # "mk", "kn" or "mn"
+    shape: tuple[int, int, int]
+    strides: Strides
+    alignment: int = FULL_ALIGNMENT
+    # For rows and columns, a length that must be whole 16 bytes along a contiguous axis: a gate's half,
+    # where a load starts, or the result's line, as TMA may write up to the end of its last 16 bytes.
+    whole: tuple[int, int] = (0, 0)
+
+    def is_aligned_along(self, axis: str) -> bool:
+        """Whether this axis is contiguous and all lines along it start on 16 bytes."""
+        place, size = self.axes.index(axis), ITEMSIZE[self.dtype]
+        along, across = self.strides[1 + place], self.strides[2 - place]
+        steps = (across, self.strides.batch, self.whole[place])
+        return (
+            (along == 1 or self.shape[1 + place] == 1)
+            and (across != 0 or self.shape[2 - place] == 1)
+            and self.alignment == FULL_ALIGNMENT
+            and all(0 <= step < _LONGEST_STRIDE and step * size % FULL_ALIGNMENT == 0 for step in steps)
+        )
+
+    def closest_axis(self) -> str:
+        """The axis whose neighbours are nearest in memory."""
+        row, col = (abs(stride) or _LONGEST_STRIDE for stride in self.strides[1:])
+        return self.axes[col <= row]
+
+    def with_strides(self, strides: Sequence[int]) -> Stack:
+        """The same matrices in fresh memory."""
+        batch, row, col = strides
+        return replace(self, strides=Strides(batch * (self.shape[0] > 1), row, col), alignment=FULL_ALIGNMENT)
+
+
+def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
+    """The kernel's a, b and result."""
+
+    def stack(name: str, axes: str, whole: tuple[int, int]) -> Stack:
+        operand = getattr(problem, name)
+        count, *sides = problem.shape_of(name)
+        order = slice(None, None, -1 if swapped else 1)
+        (rows, cols), (whole_rows, whole_cols) = sides[order], whole[order]
+        shape = (count if operand.batch_stride else 1, rows, cols)
+        return Stack(
+            operand.dtype,
+            axes,
+            shape,
+            strides_of(operand, swapped),
+            operand.alignment,
+            (whole_rows, whole_cols),
+        )
+
+    a = stack("a", "kn" if swapped else "mk", (0, 0))
+    b = stack("b", "mk" if swapped else "kn", (0, problem.out_n * problem.gated))
+    out = stack("out", "mn", (problem.m, problem.out_n))
+    return (b, a, out) if swapped else (a, b, out)
+
+
+def common_spec(stacks: Sequence[Stack], allowed: Sequence[str]) -> OperandSpec:
+    """The spec that serves all these stacks: aligned along the first allowed axis that they share, if any."""
+    first = stacks[0]
+    aligned = [axis for axis in allowed if all(stack.is_aligned_along(axis) for stack in stacks)]
+    contiguous: Any = aligned[0] if aligned else first.closest_axis()
+    return OperandSpec(first.dtype, contiguous, bool(aligned))

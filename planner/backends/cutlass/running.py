@@ -1,0 +1,53 @@
+"""Loads a route's kernels and strings their launches together."""
+
+from __future__ import annotations
+
+from dsl_kernels import gemm, split_sum
+from planner import driver
+from planner.backends.base import Runner
+from planner.backends.cutlass.lowering import Route
+
+
+def runner(route: Route, arch: str) -> Runner:
+    """For any form but a list. Its last argument, beyond a runner's usual ones, is the rows to gather."""
+    multiply = gemm.launcher(route.spec, route.geometry, arch)
+    pack_a, pack_b = (pack.launcher(arch) if pack else None for pack in route.packs)
+    finish = split_sum.launcher(route.finish.spec, route.finish.geometry, arch) if route.finish else None
+    starts, _ = route.workspace()
+    swapped, draws_tiles = route.choice.swapped, route.draws_tiles
+
+    def run(
+        a: int,
+        b: int,
+        out: int,
+        c: int,
+        bias: int,
+        alpha_array: int,
+        row_scale: int,
+        offsets: int,
+        workspace: int,
+        alpha: float,
+        beta: float,
+        stream: int,
+        index: int = 0,
+    ) -> None:
+        if swapped:
+            a, b = b, a
+        counter = 0
+        if draws_tiles:
+            counter = workspace + starts["counter"]
+            driver.checked(driver.api().cuMemsetD32Async(counter, 0, 1, stream))
+        if pack_a:
+            source, a = a, workspace + starts["a"]
+            pack_a(source, a, stream)
+        if pack_b:
+            source, b = b, workspace + starts["b"]
+            pack_b(source, b, stream)
+        if finish:
+            parts = workspace + starts["parts"]
+            multiply(a, b, parts, 0, 0, 0, 0, offsets, index, counter, 1.0, 0.0, stream)
+            finish(parts, out, c, bias, alpha_array, row_scale, alpha, beta, stream)
+        else:
+            multiply(a, b, out, c, bias, alpha_array, row_scale, offsets, index, counter, alpha, beta, stream)
+
+    return run
