@@ -13,7 +13,9 @@ from planner.errors import InvalidProblemError, UnsupportedError
 from planner.problem import Problem
 
 _MODULES: Final = {
+    "cutlass": "planner.backends.cutlass",
     "cublas": "planner.backends.cublas",
+    "ozaki": "planner.backends.ozaki.backend",
     "host": "planner.backends.host",
 }
 

@@ -1,0 +1,74 @@
+"""Every candidate of the cutlass backend, not only the winner, on data whose sums are exact."""
+
+import numpy as np
+import pytest
+
+from tests.support.arrays import Layout
+from tests.support.calls import Call
+from tests.support.elements import Values
+
+pytestmark = pytest.mark.gpu
+
+ROWS, COLUMNS = Layout("rows", "padded"), Layout("columns", "padded")
+SHARDS = 3
+# Few SMs give each block many tiles, so that every ring wraps.
+FEW_SMS = 6
+# Empty groups, an odd and an even number of tiles, every narrowed width, and rows that no group owns.
+SIZES = [0, 128, 256, 1, 0, 17, 33, 50, 70, 90, 100, 140, 150, 170, 190, 200, 220, 240, 390, 0]
+OFFSETS = np.cumsum([5, *SIZES], dtype=np.int32)
+TOTAL = int(OFFSETS[-1]) + 300
+
+
+def call(a, b, layouts=(ROWS, COLUMNS), **keywords):
+    layouts = {"a": layouts[0], "b": layouts[1], "out": ROWS}
+    return Call("cupy", a, b, layouts=layouts, exact="activation" not in keywords, **keywords)
+
+
+def dense(draw):
+    return call(draw((3, 650, 520)), draw((520, 584))), FEW_SMS
+
+
+def other_majors(draw):
+    a, b = draw((2, 650, 200), "float16"), draw((2, 200, 584), "float16")
+    return call(a, b, (COLUMNS, ROWS), bias=draw((2, 584), "float32"), out_dtype="float32"), FEW_SMS
+
+
+def few_rows(draw):
+    return call(draw((13, 2120)), draw((2120, 328)), bias=draw((328,))), None
+
+
+def integers(draw):
+    return call(draw((650, 1040), "uint8"), draw((1040, 584), "int8")), FEW_SMS
+
+
+def ragged_rows(draw):
+    return call(
+        draw((TOTAL, 392)), draw((len(SIZES), 392, 392)), offsets=OFFSETS, bias=draw((len(SIZES), 392))
+    ), FEW_SMS
+
+
+def gated_rows(draw):
+    a, b = draw((TOTAL, 72)), draw((len(SIZES), 72, 400))
+    return call(a, b, (ROWS, ROWS), offsets=OFFSETS, activation="swiglu", alpha=0.125), FEW_SMS
+
+
+def ragged_sum(draw):
+    return call(draw((328, TOTAL)), draw((TOTAL, 264)), (COLUMNS, ROWS), offsets=OFFSETS), FEW_SMS
+
+
+def listed(draw):
+    shapes = [(300, 264, 72), (8, 8, 8), (129, 520, 400), (1, 64, 1000), (400, 16, 64)]
+    return call([draw((m, k)) for m, _, k in shapes], [draw((k, n)) for _, n, k in shapes]), FEW_SMS
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize(
+    "scenario", [dense, other_majors, few_rows, integers, ragged_rows, gated_rows, ragged_sum, listed]
+)
+def test_every_candidate_is_right(scenario, shard):
+    checked, max_sms = scenario(Values().small_integers)
+    plan = checked.plan("cutlass", max_sms=max_sms)
+    assert len(plan.candidates) >= SHARDS
+    for candidate in plan.candidates[shard::SHARDS]:
+        checked.reset()
+        checked.verify(plan.with_candidate(candidate))
