@@ -42,7 +42,7 @@ class Reader:
         return [read(stage + self.offset, place, 2 * step * self.half_step) for place in self.places]
 
     def _lane_position(self, lane: Int32) -> tuple[Int32, Int32]:
-        """The place and term whose address this lane gives. To `ldmatrix`, 8 lanes give a register's lines."""
+        """The place and term that this lane points at. For `ldmatrix`, 8 lanes give a register's lines."""
         if not self.layout.by_matrix:
             return lane >> 2, lane & 3
         line, odd, upper = lane & 7, (lane >> 3) & 1, lane >> 4

@@ -147,6 +147,15 @@ def test_groups(form, variant, activation):
     reference.assert_matches(multiply(variant, a, b, shape, form, ends, 1, bias, activation), expected)
 
 
+def test_a_gate_along_m():
+    variant, arena = Variant("bfloat16", "bfloat16", "Mk"), Arena()
+    a, b, out = variant.place(arena, *variant.values((80, 50), (50, 9)), (40, 9))
+    spec = variant.spec(activation="swiglu", transposed=True)
+    launch = gemm.launcher(spec, Geometry(40, 9, 50, 1, 2, *map(strides_of, (a, b, out))), arena.arch)
+    arena.run(launch, a, b, out, *[None] * 7, 1.0, 1.0, writes=[out])
+    reference.assert_matches(out.T, reference.matmul(b.T, a.T, activation="swiglu", **variant.keywords))
+
+
 def test_lists():
     variant, arena = Variant("float16", "float16", "Kn"), Arena()
     sizes = [(70, 5, 100), (1, 130, 7), (8, 8, 0), (65, 65, 65)]
