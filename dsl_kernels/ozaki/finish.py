@@ -1,0 +1,139 @@
+"""From products of planes to the result, for either scheme: repair, epilogue and store."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float64, Int32, Int64, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.elements import COMPLEX, ITEMSIZE
+from dsl_kernels.epilogue import numbers
+from dsl_kernels.epilogue.activations import activate
+from dsl_kernels.ozaki import tiles
+from dsl_kernels.ozaki.arithmetic import fma, largest, multiply
+from dsl_kernels.ozaki.constants import INFINITE_LEVEL
+from dsl_kernels.ozaki.specs import Array, Arrays, Block, FinishSpec, Source
+
+Value = list[Float64]  # Its real part, then its imaginary part if it has one.
+
+
+class Scalars(NamedTuple):
+    alpha_real: Float64
+    alpha_imag: Float64
+    beta_real: Float64
+    beta_imag: Float64
+
+
+def blocks_of(block: Block) -> Int64:
+    return tiles.product_blocks(block.a.source, block.first.b.source, block.entries)
+
+
+def finish(spec: FinishSpec, block: Block, scalars: Scalars, recombine: Callable[..., list[Value]]) -> None:
+    """The body of a kernel. `recombine(thread, a, half, row_level, column_levels)` gives a thread's products."""
+    thread = tiles.ProductThread(block.a.source, block.first.b.source)
+    halves = []
+    for half in (block.first, block.second)[: 2 if spec.gated else 1]:
+        row_level, column_levels = thread.records(block.a.records, half.b.records, "level")
+        values = recombine(thread, block.a, half, row_level, column_levels)
+        values = _repaired(values, thread, block.a.source, half.b.source, row_level, column_levels)
+        halves.append(
+            [
+                _linear(spec, block.arrays, scalars, value, _Element(thread, column + half.offset, inside))
+                for value, column, inside in zip(values, thread.columns, thread.inside, strict=True)
+            ]
+        )
+    for *values, column, inside in zip(*halves, thread.columns, thread.inside, strict=True):
+        result = [activate(spec.activation, *parts) for parts in zip(*values, strict=True)]
+        _Element(thread, column, inside).store(spec.out, block.arrays.out, result)
+
+
+class _Element:
+    """One place in the arrays of the epilogue."""
+
+    def __init__(self, thread: tiles.ProductThread, column: Int64, inside: Boolean) -> None:
+        self.index = (thread.entry, thread.row, column)
+        self.inside = inside
+
+    def load(self, dtype: str, array: Array, enabled: Boolean | bool = True) -> Value:
+        parts = self._parts(dtype, array)
+        return [numbers.load(part, address, Float64, self.inside & enabled) for part, address in parts]
+
+    def store(self, dtype: str, array: Array, value: Value) -> None:
+        for (part, address), number in zip(self._parts(dtype, array), [*value, Float64(0)], strict=False):
+            numbers.store(part, address, number, self.inside)
+
+    def _parts(self, dtype: str, array: Array) -> list[tuple[str, Int64]]:
+        size = ITEMSIZE[dtype]
+        address = array.address
+        for index, stride in zip(self.index, array.strides, strict=True):
+            address += index * (stride * size)
+        if dtype not in COMPLEX:
+            return [(dtype, address)]
+        return [(f"float{size * 4}", address), (f"float{size * 4}", address + size // 2)]
+
+
+def _times(value: Value, real: Float64, imag: Float64) -> Value:
+    if len(value) == 1:
+        return [multiply(value[0], real)]
+    # A real factor must not turn the other part's Inf into NaN.
+    cross = [ptx.select(imag == 0, imag, multiply(part, imag)) for part in value]
+    return [fma(value[0], real, -cross[1]), fma(value[1], real, cross[0])]
+
+
+def _linear(spec: FinishSpec, arrays: Arrays, scalars: Scalars, value: Value, element: _Element) -> Value:
+    for dtype, array in ((spec.row_scale, arrays.row_scale), (spec.alpha, arrays.alpha)):
+        if dtype:
+            (factor,) = element.load(dtype, array)
+            value = [multiply(part, factor) for part in value]
+    value = _times(value, scalars.alpha_real, scalars.alpha_imag)
+    zeros = [Float64(0)] * len(value)
+    if spec.bias:
+        value = [sum(pair) for pair in zip(value, element.load(spec.bias, arrays.bias) + zeros, strict=False)]
+    if spec.c:
+        c = element.load(spec.c, arrays.c, (scalars.beta_real != 0) | (scalars.beta_imag != 0))
+        c = _times((c + zeros)[: len(value)], scalars.beta_real, scalars.beta_imag)
+        value = [part + addend for part, addend in zip(value, c, strict=True)]
+    return value
+
+
+@cute.jit
+def _repaired(
+    values: list[Value], thread: Any, a: Source, b: Source, row_level: Int32, column_levels: list[Int32]
+) -> list[Value]:
+    """Where a row or column holds NaN or Inf, its planes are meaningless: such elements are summed natively."""
+    width = len(values[0])
+    flat = [part for value in values for part in value]
+    row = a.address + thread.entry * a.entry_step + thread.row * a.row_step
+    columns = [b.address + thread.entry * b.entry_step + column * b.row_step for column in thread.columns]
+    levels = [
+        ptx.select(thread.inside[index], largest([row_level, column_levels[index]]), 0)
+        for index in range(tiles.COLUMNS)
+    ]
+    if largest([row_level, *column_levels]) >= INFINITE_LEVEL:
+        native = [_native(row, columns[index], a, b, levels[index], width) for index in range(tiles.COLUMNS)]
+        flat = [
+            ptx.select(
+                levels[index // width] >= INFINITE_LEVEL, native[index // width][index % width], flat[index]
+            )
+            for index in range(len(flat))
+        ]
+    return [flat[index : index + width] for index in range(0, len(flat), width)]
+
+
+@cute.jit
+def _native(row: Int64, column: Int64, a: Source, b: Source, level: Int32, width: cutlass.Constexpr) -> Value:
+    """Only an Inf needs the sum: a NaN decides it."""
+    needed = level == INFINITE_LEVEL
+    total = [ptx.select(needed, Float64(0), float("nan")) for _ in range(width)]
+    for term in cutlass.range(ptx.select(needed, Int32(a.k), 0), unroll=1):
+        x = tiles.load_value(row + Int64(term) * a.k_step, width == 2)
+        y = tiles.load_value(column + Int64(term) * b.k_step, width == 2)
+        total = _multiply_add(x, y, total)
+    return total
+
+
+def _multiply_add(x: Value, y: Value, total: Value) -> Value:
+    if len(x) == 1:
+        return [fma(x[0], y[0], total[0])]
+    return [fma(x[0], y[0], fma(-x[1], y[1], total[0])), fma(x[0], y[1], fma(x[1], y[0], total[1]))]

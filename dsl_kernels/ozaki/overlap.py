@@ -1,0 +1,68 @@
+"""A lower bound on |A||B| for sparse or wide data: bfloat16 magnitudes, and the worst element of their product."""
+
+import cutlass
+from cuda.bindings.driver import CUstream
+from cutlass import Float32, Float64, Int32, Int64, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.ozaki import tiles
+from dsl_kernels.ozaki.arithmetic import key_of, largest, log_below
+from dsl_kernels.ozaki.constants import KEY_BITS, SMALLEST_MAGNITUDE
+from dsl_kernels.ozaki.specs import Planes, Side
+
+
+@cute.jit
+def launch_split(
+    spec: cutlass.Constexpr, side: Side, planes: Planes, abreast: Int64, stream: CUstream
+) -> None:
+    """The magnitudes fill two planes, which together make rows of bfloat16."""
+    tiles.launch_blocks(_split(spec, side, planes, abreast), tiles.split_blocks(side.source), stream)
+
+
+def _magnitude(parts: list[Float64], top: Int32) -> Int32:
+    """The larger part, scaled and rounded down to bfloat16. Tiny ones are raised, so that only 0 becomes 0."""
+    key = largest([key_of(part) for part in parts])
+    log = Int32(key >> (KEY_BITS - 7)) - ((top + 1) << 7)
+    return ptx.select(key != 0, largest([log, SMALLEST_MAGNITUDE << 7]) + (127 << 7), 0)
+
+
+@cute.kernel
+def _split(spec: cutlass.Constexpr, side: Side, planes: Planes, abreast: Int64) -> None:
+    thread = tiles.split_thread(side.source, abreast)
+    top = thread.record(side.records, "top")
+    halves = [_magnitude(value, top) for value in thread.values(spec.is_complex)]
+    words = [halves[index] | (halves[index + 1] << 16) for index in range(0, tiles.TERMS, 2)]
+    tiles.store_words(thread.destination(planes), words[:4])
+    tiles.store_words(thread.destination(planes) + planes.plane_step, words[4:])
+
+
+@cute.jit
+def launch(
+    spec: cutlass.Constexpr,
+    a: Side,
+    b: Side,
+    entries: Int64,
+    product: Planes,
+    overlap: Int64,
+    stream: CUstream,
+) -> None:
+    """`overlap` is a `constants.Overlap` of int32, which can only rise."""
+    blocks = tiles.product_blocks(a.source, b.source, entries)
+    tiles.launch_blocks(_find_worst(a, b, product, overlap), blocks, stream)
+
+
+@cute.kernel
+def _find_worst(a: Side, b: Side, product: Planes, overlap: Int64) -> None:
+    thread = tiles.ProductThread(a.source, b.source)
+    address = thread.address(product, 4)
+    sums = tiles.load_words(address, 4) + tiles.load_words(address + 16, 4)
+    a_one, b_ones = thread.records(a.records, b.records, "one_norm")
+    a_two, b_twos = thread.records(a.records, b.records, "two_norm")
+    ratio, smallness = Int32(0), Int32(0)
+    for column in cutlass.range_constexpr(tiles.COLUMNS):
+        inverse = -log_below(sums[column].bitcast(Float32))
+        norms = largest([a_two + b_ones[column], a_one + b_twos[column]])
+        counts = sums[column] > 0  # The padding's sums are zero too.
+        ratio = largest([ratio, ptx.select(counts, norms + inverse, 0)])
+        smallness = largest([smallness, ptx.select(counts, inverse, 0)])
+    tiles.raise_maxima(overlap, [ratio, smallness])

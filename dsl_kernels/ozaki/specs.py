@@ -1,0 +1,142 @@
+"""What the Ozaki kernels are compiled for, and what they are told at run time. Does not import the DSL.
+
+Sizes, strides and counts are all run-time values. A plane holds one byte for each value of an operand. Its
+rows, and its terms, are shuffled within each run of TILE so that every thread moves whole words while its
+float64 accesses stay next to its neighbours'. Both operands shuffle terms alike, so the GEMM cannot tell.
+"""
+
+from dataclasses import dataclass
+from typing import Final, Literal, NamedTuple
+
+from dsl_kernels import jit
+from dsl_kernels.spec import GATES, Strides
+
+RECORD_FIELDS: Final = ("level", "top", "one_norm", "two_norm")
+SEGMENT_BYTES: Final = 16
+
+
+class Source(NamedTuple):
+    """Rows of float64 or complex128 values. Steps are in bytes."""
+
+    address: int
+    entries: int
+    rows: int
+    k: int
+    entry_step: int
+    row_step: int
+    k_step: int
+
+
+class Records(NamedTuple):
+    """An int32 array indexed by RECORD_FIELDS, batch entry and row. Steps are in bytes."""
+
+    address: int
+    field_step: int
+    entry_step: int
+
+
+class Planes(NamedTuple):
+    """Rows of bytes, or of the GEMM's results, padded to TILE both ways. Steps are in bytes."""
+
+    address: int
+    entry_step: int
+    plane_step: int
+    row_step: int
+
+
+class Side(NamedTuple):
+    """One operand's rows, with what is known about them."""
+
+    source: Source
+    records: Records
+    exponents: int = 0  # For slices: int32, indexed by batch entry, row and slice.
+
+
+class Array(NamedTuple):
+    """An array of the epilogue, from the block's first element on."""
+
+    address: int = 0
+    strides: Strides = Strides()
+
+
+class Arrays(NamedTuple):
+    out: Array
+    c: Array
+    bias: Array
+    alpha: Array
+    row_scale: Array
+
+
+class Half(NamedTuple):
+    """A block's columns and their products. Behind a gate there are two such halves."""
+
+    b: Side
+    products: Planes
+    offset: int  # How far these columns lie after the result's, in c, bias and alpha.
+
+
+class Block(NamedTuple):
+    """A part of the result, with whole rows of both operands."""
+
+    entries: int
+    a: Side
+    first: Half
+    second: Half
+    arrays: Arrays
+
+
+@dataclass(frozen=True)
+class SplitSpec:
+    """Which planes to make of an operand."""
+
+    planes: Literal["residues", "digits", "magnitudes"]
+    is_complex: bool = False
+    wide: bool = False  # See `Basis.wide`.
+
+
+@dataclass(frozen=True)
+class FinishSpec:
+    """How to turn products of planes into activation(alpha * row_scale * product + beta * c + bias)."""
+
+    split: SplitSpec
+    out: str
+    c: str | None = None
+    bias: str | None = None
+    alpha: str | None = None
+    row_scale: str | None = None
+    activation: str | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in GATES
+
+    @property
+    def resident(self) -> int:
+        """Thread blocks that must fit an SM together. One would leave memory idle while it computes."""
+        return 2
+
+
+def statistics_kernel(is_complex: bool, arch: str) -> jit.Kernel:
+    return jit.Kernel("dsl_kernels.ozaki.statistics:launch", is_complex, arch)
+
+
+def overlap_kernel(arch: str) -> jit.Kernel:
+    return jit.Kernel("dsl_kernels.ozaki.overlap:launch", None, arch)
+
+
+def exponents_kernel(arch: str) -> jit.Kernel:
+    return jit.Kernel("dsl_kernels.ozaki.slices:launch_exponents", None, arch)
+
+
+def moduli_kernel(is_complex: bool, arch: str) -> jit.Kernel:
+    return jit.Kernel("dsl_kernels.ozaki.residues:launch_moduli", is_complex, arch)
+
+
+def split_kernel(spec: SplitSpec, arch: str) -> jit.Kernel:
+    module = {"residues": "residues", "digits": "slices", "magnitudes": "overlap"}[spec.planes]
+    return jit.Kernel(f"dsl_kernels.ozaki.{module}:launch_split", spec, arch)
+
+
+def finish_kernel(spec: FinishSpec, arch: str) -> jit.Kernel:
+    module = {"residues": "residues", "digits": "slices"}[spec.split.planes]
+    return jit.Kernel(f"dsl_kernels.ozaki.{module}:launch_finish", spec, arch)

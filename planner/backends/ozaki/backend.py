@@ -1,0 +1,152 @@
+"""The `ozaki` route: when it can run, what it costs and what it promises."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dsl_kernels import jit
+from dsl_kernels.ozaki import specs
+from dsl_kernels.ozaki.constants import MAX_SLICED_DEPTH, Basis, moduli_counts
+from dsl_kernels.portable.config import LEAST_CAPABILITY
+from planner import cost
+from planner.backends.base import Candidate, Guarantee, Runner, native_guarantee
+from planner.backends.ozaki.blocking import MAGNITUDES, footprint_of, parts_in
+from planner.backends.ozaki.job import Job
+from planner.backends.ozaki.methods import Magnitudes, method_of
+from planner.backends.ozaki.options import Ozaki, Scheme, is_automatic, schemes_of
+from planner.backends.ozaki.runners import DeviceRunner, host_runner
+from planner.devices import Device
+from planner.problem import Form, Problem
+
+# Below these the chooser leaves a product alone, whatever the rates: a read-back stalls the caller's stream.
+_LEAST_SIDE = 256
+_LEAST_FLOPS = 2**30
+_READ_BACK_SECONDS = 6e-5
+# Checks may take this share of a native product's time, since the data may go native after all.
+_CHECK_SHARE = 0.1
+
+
+class _Detail(NamedTuple):
+    job: Job
+    native: Candidate | None
+
+
+def _usual(schemes: tuple[Scheme, ...]) -> Scheme:
+    """The one that well-scaled dense data takes."""
+    first = schemes[0]
+    count = (16 if first.is_complex else 15) if isinstance(first, Basis) else (9 if first.rounds else 10)
+    return min(schemes, key=lambda scheme: abs(scheme.count - count))
+
+
+def _fixed_bound(scheme: Scheme) -> str:
+    if isinstance(scheme, Basis):
+        bits = int(10 * (scheme.bits - 0.5 * scheme.is_complex - 0.1)) / 10
+        return f"2^-{bits} (1 + 2^-14 sqrt(K)) (|a|_2 |b|_1 + |a|_1 |b|_2) + 3 u (|A||B|)"
+    factor = (scheme.count + 1) * (4 if scheme.rounds else 16)
+    return f"{factor} K 2^-{scheme.width * scheme.count} max|a| max|b| + 3 u (|A||B|)"
+
+
+@dataclass(frozen=True)
+class OzakiBackend:
+    options: Ozaki
+    gives_way: bool = False  # For backend="auto": go native, rather than raise, where no count will do.
+
+    name = "ozaki"
+    reads_offsets_on_host = False
+
+    def refusal(self, problem: Problem, device: Device) -> str | None:
+        options, is_complex = self.options, problem.a.dtype == "complex128"
+        if problem.a.dtype not in ("float64", "complex128"):
+            return f"it emulates float64 and complex128, not {problem.a.dtype}"
+        if problem.form is not Form.DENSE:
+            return "it runs dense and batched products, not grouped ones"
+        if device.is_gpu and device.capability < LEAST_CAPABILITY:
+            return "it needs compute capability 8.0 or later"
+        if is_complex and options.slices is not None:
+            return "the sliced scheme is for float64; give moduli= for complex128"
+        if isinstance(options.moduli, int) and options.moduli not in (counts := moduli_counts(is_complex)):
+            return f"moduli is {options.moduli}; complex128 takes {counts[0]} to {counts[-1]}"
+        if options.slices is not None and problem.k > MAX_SLICED_DEPTH:
+            return "the sliced scheme takes K up to 2^29; give moduli= instead"
+        if not self.gives_way:
+            return None
+        if not device.is_gpu:
+            return "on the host it is slower than native float64"
+        if min(problem.m, problem.n, problem.k) < _LEAST_SIDE or problem.flops < _LEAST_FLOPS:
+            return "the product is too small to gain"
+        return None if _native(problem, device) else "there is no native route for data that it cannot serve"
+
+    def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        automatic = is_automatic(self.options)
+        schemes = schemes_of(self.options, problem.k, problem.a.dtype == "complex128")
+        job, usual = Job(problem, device, schemes, automatic), _usual(schemes)
+        native = _native(problem, device) if self.gives_way else None
+        if native:
+            job = Job(problem, device, *_worth_trying(job, usual, native.seconds))
+        footprint = footprint_of(usual)
+        notes = [
+            f"predicted for {usual.count} {'moduli' if isinstance(usual, Basis) else 'slices'}"
+        ] * automatic
+        if device.is_gpu:
+            seconds = job.statistics_seconds + automatic * _READ_BACK_SECONDS + job.seconds(footprint)
+            workspace = max(job.workspace, native.workspace if native else 0)
+            block = job.block(footprint)
+            if max(map(parts_in, job.whole[1:4], block[1:4])) > 1:
+                notes.append(f"works in blocks of {block.m} x {block.n} x {block.k} to limit its scratch")
+        else:
+            seconds, workspace = cost.roofline_seconds(problem, device, slowdown=2 * footprint.gemms), 0
+        guarantee, detail = self._guarantee(problem, usual), _Detail(job, native)
+        return [
+            Candidate(
+                self, problem, device, repr(self.options), seconds, guarantee, workspace, (*notes,), detail
+            )
+        ]
+
+    def _guarantee(self, problem: Problem, scheme: Scheme) -> Guarantee:
+        bound = "(sqrt(K) + 3) u (|A||B|)" if is_automatic(self.options) else _fixed_bound(scheme)
+        bound = f"|error| <= {bound}, u = 2^-53, barring underflow"
+        if self.gives_way:
+            bound += f"; where the data goes native, {native_guarantee(problem).bound.split(', u')[0]}"
+        return Guarantee("int8", "int32", bound)
+
+    def compile(self, candidate: Candidate) -> None:
+        job, native = candidate.detail
+        if native:
+            native.backend.compile(native)
+        if job.device.is_gpu:
+            methods = [method_of(scheme, job.epilogue, job.device) for scheme in job.schemes]
+            methods += [Magnitudes(job.is_complex, job.device)] * job.overlaps
+            jit.build(specs.statistics_kernel(job.is_complex, job.device.arch))
+            for kernel in dict.fromkeys(kernel for method in methods for kernel in method.kernels(job)):
+                jit.build(kernel)
+
+    def build(self, candidate: Candidate) -> Runner:
+        job, native = candidate.detail
+        if not job.device.is_gpu:
+            return host_runner(candidate.problem, job.schemes, is_automatic(self.options))
+        return DeviceRunner(job, is_automatic(self.options), native.backend.build(native) if native else None)
+
+
+def _native(problem: Problem, device: Device) -> Candidate | None:
+    from planner import chooser
+
+    others = [backend for backend in chooser.backends_for("auto") if backend.name != "ozaki"]
+    able = [backend for backend in others if backend.refusal(problem, device) is None]
+    candidates = [candidate for backend in able for candidate in backend.estimate(problem, device)]
+    return min(candidates, key=lambda candidate: candidate.seconds, default=None)
+
+
+def _worth_trying(job: Job, usual: Scheme, native_seconds: float) -> tuple[tuple[Scheme, ...], bool]:
+    """The schemes that beat a native product, and whether the product of the magnitudes is cheap beside it."""
+    schemes = tuple(
+        scheme
+        for scheme in job.schemes
+        if scheme.count <= usual.count or job.seconds(footprint_of(scheme)) < native_seconds
+    )
+    checks = job.statistics_seconds + job.seconds(MAGNITUDES) + 2 * _READ_BACK_SECONDS
+    return schemes, checks <= _CHECK_SHARE * native_seconds
+
+
+BACKEND = OzakiBackend(Ozaki())
+AUTO_BACKEND = OzakiBackend(Ozaki(), gives_way=True)

@@ -1,0 +1,87 @@
+"""Products of planes, on the library's own GEMM kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+from dsl_kernels import gemm, jit
+from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.hopper.config import HopperConfig
+from dsl_kernels.ozaki.constants import MAX_DEPTH
+from dsl_kernels.ozaki.specs import Planes
+from dsl_kernels.portable import config as portable
+from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, OperandSpec, Strides
+from planner.backends.ozaki.blocking import padded, parts_in
+from planner.devices import Device
+
+# For each kind of plane: its element type, the type that sums it and the type that is stored.
+_TYPES = {
+    "residues": ("int8", "int32", "int8"),
+    "digits": ("int8", "int32", "int32"),
+    "magnitudes": ("bfloat16", "float32", "float32"),
+}
+_HOPPER = HopperConfig(128, 256, cluster_m=2)
+_BAND = 8
+
+
+def _spec(kind: str, adds: bool, device: Device) -> GemmSpec:
+    element, accumulator, out = _TYPES[kind]
+    config = _HOPPER if device.capability == (9, 0) and device.sms > 1 else portable.configs(element)[0]
+    epilogue = EpilogueSpec(
+        accumulator, out, c=out if adds else None, exact=kind == "digits", modular=kind == "residues"
+    )
+    return GemmSpec(
+        config, OperandSpec(element, "k"), OperandSpec(element, "k"), OperandSpec(out, "n"), epilogue
+    )
+
+
+def kernels(kind: str, device: Device, adds: bool) -> list[jit.Kernel]:
+    """The kernel that writes products, and if `adds` the one that adds to them."""
+    return [gemm.kernel(_spec(kind, c, device), device.arch) for c in (False, True)[: 1 + adds]]
+
+
+@lru_cache(maxsize=1024)
+def _launcher(
+    kind: str, adds: bool, device: Device, shape: tuple[int, ...], a: Planes, b: Planes, out: Planes
+) -> Callable[..., None]:
+    spec = _spec(kind, adds, device)
+    config, (batches, m, n, k) = spec.config, shape
+    if isinstance(config, HopperConfig):
+        tiles = parts_in(m, config.m * config.cluster_m) * parts_in(n, config.n * config.cluster_n) * batches
+        blocks = min(tiles, device.sms // config.cluster) * config.cluster
+    else:
+        assert isinstance(config, portable.PortableConfig)
+        resident = device.sms * config.blocks_per_sm(spec.a.dtype, device.shared_memory)
+        blocks = min(parts_in(m, config.m) * parts_in(n, config.n) * batches, resident)
+
+    def strides(planes: Planes, dtype: str) -> Strides:
+        # Residues multiply plane by plane, so each plane of each entry is a batch entry of its own.
+        step = planes.plane_step if kind == "residues" else planes.entry_step
+        return Strides(step // ITEMSIZE[dtype], planes.row_step // ITEMSIZE[dtype], 1)
+
+    result = strides(out, spec.out.dtype)
+    operands = strides(a, spec.a.dtype), strides(b, spec.b.dtype).transposed()
+    geometry = Geometry(m, n, k, batches, blocks, *operands, result, result, Strides(batch=1), band=_BAND)
+    return gemm.launcher(spec, geometry, device.arch)
+
+
+def multiply(
+    kind: str,
+    device: Device,
+    shape: tuple[int, int, int, int],
+    a: Planes,
+    b: Planes,
+    out: Planes,
+    adds: bool,
+    moduli: int,
+    stream: int,
+) -> None:
+    """out = a @ b.T, or out += a @ b.T, for a `shape` of (batches, m, n, k) and in chunks that int32 can sum."""
+    batches, m, n, k = shape
+    chunk, size = padded(parts_in(k, parts_in(k, MAX_DEPTH))), ITEMSIZE[_TYPES[kind][0]]
+    layouts = [Planes(0, *planes[1:]) for planes in (a, b, out)]
+    for start in range(0, k, chunk):
+        launch = _launcher(kind, adds or start > 0, device, (batches, m, n, min(chunk, k - start)), *layouts)
+        operands = a.address + start * size, b.address + start * size
+        launch(*operands, out.address, out.address, moduli, 0, 0, 0, 0, 0, 1.0, 1.0, stream)

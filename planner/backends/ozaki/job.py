@@ -1,0 +1,144 @@
+"""A problem as the device passes see it: two stacks of rows, and the layout of the workspace. Pure."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+from math import prod
+from operator import mul
+from typing import Any
+
+from dsl_kernels.ozaki.constants import MAX_DEPTH, SEGMENT, Basis, Overlap, Summary
+from dsl_kernels.ozaki.specs import RECORD_FIELDS, SEGMENT_BYTES, FinishSpec, Records, Side, Source, SplitSpec
+from planner import cost
+from planner.backends.ozaki import blocking
+from planner.backends.ozaki.blocking import ALIGNMENT, Extent, Footprint, padded, parts_in
+from planner.backends.ozaki.options import Scheme
+from planner.devices import Device
+from planner.problem import OPERANDS, Operand, Problem
+
+# The workspace begins with what the host reads back: a's summary, b's summary and their overlap.
+SUMMARY_BYTES = 4 * len(Summary._fields)
+OVERLAP_AT = 2 * SUMMARY_BYTES
+CHECK_BYTES = OVERLAP_AT + 4 * len(Overlap._fields)
+
+_SCRATCH_RATIO = 2.5
+_LEAST_LIMIT = 32 << 20
+
+
+def outer_offset(operand: Operand, index: tuple[int, ...]) -> int:
+    """The bytes before an entry of the outer batch axes."""
+    return sum(map(mul, index, operand.strides)) * operand.itemsize
+
+
+class Rows:
+    """An operand's rows. Each distinct entry of the outer batch axes has a slot for its records."""
+
+    def __init__(self, operand: Operand, batch: tuple[int, ...], count: int, k: int) -> None:
+        self.operand = operand
+        self._outer = [
+            size if stride else 1 for size, stride in zip(batch[:-1], operand.strides, strict=False)
+        ]
+        steps = (stride * operand.itemsize for stride in operand.strides[-3:])
+        self.source = Source(0, batch[-1] if operand.batch_stride else 1, count, k, *steps)
+        self.slots = prod(self._outer)
+        self.total = self.slots * self.source.entries * count
+        self.record_bytes = padded(4 * len(RECORD_FIELDS) * self.total, ALIGNMENT)
+        self.segment_bytes = self.source.entries * count * parts_in(k, SEGMENT) * SEGMENT_BYTES
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two views of an array only if they have the same rows in the same order."""
+        return self.source, self.operand.strides, *self._outer
+
+    def indices(self) -> list[tuple[int, ...]]:
+        """One for each slot, in order."""
+        return list(product(*map(range, self._outer)))
+
+    def slot(self, index: tuple[int, ...]) -> int:
+        slot = 0
+        for place, size in zip(index, self._outer, strict=True):
+            slot = slot * size + place % size
+        return slot
+
+    def side(self, address: int, records: int, index: tuple[int, ...]) -> Side:
+        """The rows at `index` of the outer axes, given where the operand and its records begin."""
+        _, entries, rows, *rest = self.source
+        first = records + 4 * self.slot(index) * entries * rows
+        return Side(
+            Source(address + outer_offset(self.operand, index), entries, rows, *rest),
+            Records(first, 4 * self.total, 4 * rows if entries > 1 else 0),
+        )
+
+
+def _transposed(operand: Operand) -> Operand:
+    return replace(operand, strides=(*operand.strides[:-2], operand.column_stride, operand.row_stride))
+
+
+class Job:
+    def __init__(self, problem: Problem, device: Device, schemes: tuple[Scheme, ...], overlaps: bool) -> None:
+        """`schemes` are those that may run, cheapest first. `overlaps` says whether the magnitudes' product may."""
+        # The last pass writes along rows. The CRT scheme gives the same bits for the transposed product.
+        down_columns = 0 < abs(problem.out.row_stride) < abs(problem.out.column_stride)
+        self.swapped = down_columns and not problem.gated and isinstance(schemes[0], Basis)
+        if self.swapped:
+            named = zip(("b", "a", *OPERANDS[2:]), problem.operands, strict=True)
+            operands: dict[str, Any] = {name: _transposed(operand) for name, operand in named if operand}
+            problem = replace(problem, m=problem.n, n=problem.m, **operands)
+        self.problem, self.device, self.schemes, self.overlaps = problem, device, schemes, overlaps
+        self.is_complex = problem.a.dtype == "complex128"
+        self.a = Rows(problem.a, problem.batch, problem.m, problem.k)
+        self.b = Rows(_transposed(problem.b), problem.batch, problem.n, problem.k)
+        self.whole = Extent(problem.batch[-1], problem.m, problem.out_n, problem.k, 2 if problem.gated else 1)
+        self.records_at = (ALIGNMENT, ALIGNMENT + self.a.record_bytes)
+        self.blocks_at = (
+            self.records_at[1] + self.b.record_bytes
+        )  # The statistics' segments come and go here.
+
+    @cached_property
+    def epilogue(self) -> FinishSpec:
+        problem = self.problem
+        dtypes = [operand.dtype if operand else None for operand in problem.operands[3:]]
+        return FinishSpec(SplitSpec("residues"), problem.out.dtype, *dtypes, activation=problem.activation)
+
+    @cached_property
+    def limit(self) -> int:
+        problem = self.problem
+        inputs = (self.a.total + self.b.total) * problem.k * problem.a.itemsize
+        promised = max(int(_SCRATCH_RATIO * (inputs + problem.bytes_of("out"))), _LEAST_LIMIT)
+        return promised if self.device.workspace_limit is None else min(promised, self.device.workspace_limit)
+
+    def block(self, footprint: Footprint, batched: bool = True) -> Extent:
+        room = self.limit - self.blocks_at
+        return blocking.choose_block(
+            self.whole, footprint, self.problem.a.itemsize, self.device, room, batched
+        )
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        return [*map(blocking.footprint_of, self.schemes), *[blocking.MAGNITUDES] * self.overlaps]
+
+    @cached_property
+    def workspace(self) -> int:
+        blocks = (blocking.scratch_bytes(self.block(footprint), footprint) for footprint in self.footprints)
+        return self.blocks_at + max(self.a.segment_bytes, self.b.segment_bytes, *blocks)
+
+    def adds(self, footprint: Footprint, pairs: int = 1) -> bool:
+        """Whether a sum, `pairs` planes long, takes more than one GEMM."""
+        depth = self.block(footprint).k
+        return depth < self.problem.k or pairs * depth > MAX_DEPTH
+
+    @property
+    def statistics_seconds(self) -> float:
+        size = (self.a.total + self.b.total) * self.problem.k * self.problem.a.itemsize
+        return (
+            cost.memory_seconds(size, self.device) + 2 * (self.a.slots + self.b.slots) * cost.LAUNCH_SECONDS
+        )
+
+    def seconds(self, footprint: Footprint) -> float:
+        """The predicted time after the statistics."""
+        each = blocking.seconds(
+            self.whole, self.block(footprint), footprint, self.problem.a.itemsize, self.device
+        )
+        return each * prod(self.problem.batch[:-1])
