@@ -25,7 +25,7 @@ def count_of(extent: Any, size: int) -> Int64:
 
 def runs_of(source: Source, length: int) -> Int64:
     """An empty row has one too, of zeros."""
-    return count_of(largest([source.k, 1]), length)
+    return count_of(ptx.select(source.k > 0, source.k, 1), length)
 
 
 def launch_blocks(kernel: Any, blocks: Int64, stream: Any, resident: int = 0) -> None:
