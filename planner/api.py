@@ -39,7 +39,8 @@ def matmul(
     """activation(alpha * row_scale * a @ b + beta * c + bias), with shapes as in `numpy.matmul`.
 
     Arrays are CuPy, PyTorch or NumPy, and the result is of their kind. `alpha` may hold one factor for each
-    column and `row_scale` one for each row. `backend="auto"` takes the fastest route; a named one runs or raises.
+    column and `row_scale` one for each row. `backend="auto"` takes the fastest route; a named one runs or
+    raises.
     """
     arguments = (a, b, out, c, bias, alpha, row_scale, beta, None, None)
     return _run(arguments, (False, activation, out_dtype, precision, backend), stream)
@@ -144,13 +145,7 @@ def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> A
 def _through_torch(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> Any:
     from planner.torch import products
 
-    a, b, out, c, bias, alpha, row_scale, beta, offsets, ends = arguments
-    grouped, activation, out_dtype, precision, backend = options
-    keywords = {"c": c, "bias": bias, "alpha": alpha, "beta": beta, "row_scale": row_scale, "out": out}
-    keywords.update(activation=activation, out_dtype=out_dtype, precision=precision, backend=backend)
-    if grouped:
-        return products.grouped_matmul(a, b, offsets, ends=ends, stream=stream, **keywords)
-    return products.matmul(a, b, stream=stream, **keywords)
+    return products.run(Arguments(*arguments), Options(*options), stream)
 
 
 @lru_cache(maxsize=64)

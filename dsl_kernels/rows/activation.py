@@ -1,0 +1,129 @@
+"""Activations and their gradients, for training, where the product's result must be kept."""
+
+import math
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
+
+from dsl_kernels.epilogue.activations import activate
+from dsl_kernels.ptx import select
+from dsl_kernels.rows.memory import Strip, Value, read, write
+from dsl_kernels.rows.specs import (
+    Activate,
+    ActivateArguments,
+    ActivateBackward,
+    ActivateBackwardArguments,
+    Matrix,
+    accumulator,
+)
+from dsl_kernels.rows.threads import launch_threads, row_and_strip, thread_number, warp_sum
+from dsl_kernels.spec import GATES
+from schedulers.warp import LANES
+
+_CUBIC = 0.044715
+
+
+def _value_and_slope(activation: str | None, z: Value) -> tuple[Value, Value]:
+    kind = type(z)
+    if activation is None:
+        return z, kind(1)
+    if activation == "relu":
+        return select(z <= 0, kind(0), z), select(z <= 0, kind(0), 1)
+    if activation == "gelu":
+        share = kind(0.5) + kind(0.5) * cute.math.erf(z * kind(math.sqrt(0.5)))
+        return z * share, share + z * cute.math.exp(kind(-0.5) * z * z) * kind(1 / math.sqrt(2 * math.pi))
+    inner, inner_slope = z, kind(1)
+    if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u
+        scale = kind(math.sqrt(8 / math.pi))
+        inner, inner_slope = scale * z * (1 + kind(_CUBIC) * z * z), scale * (1 + kind(3 * _CUBIC) * z * z)
+    share = kind(1) / (1 + cute.math.exp(-inner))
+    return z * share, share + z * share * (1 - share) * inner_slope
+
+
+def _load_halves(
+    spec: Activate | ActivateBackward, z: Matrix, row: Int64, place: Int64, strips: Value, wanted: Boolean
+) -> list[list[Value]]:
+    """A strip of z, or one of its gate half and one of its up half, in the type of the arithmetic."""
+    strip, kind = Strip(spec.z_dtype, spec.strip), _arithmetic(spec)
+    places = [place, place + strips] if spec.activation in GATES else [place]
+    loaded = [strip.load(strip.within(z, row, at * spec.strip), wanted) for at in places]
+    return [[kind(value) for value in values] for values in loaded]
+
+
+def _arithmetic(spec: Activate | ActivateBackward) -> Any:
+    return Strip(accumulator(spec.z_dtype, spec.dtype)).value_type
+
+
+def _value_and_slopes(activation: str | None, halves: tuple[Value, ...]) -> tuple[Value, list[Value]]:
+    """One element of the result, and its derivative by each half."""
+    if activation not in GATES:
+        value, slope = _value_and_slope(activation, halves[0])
+        return value, [slope]
+    gate, up = halves
+    value, slope = _value_and_slope(GATES[activation], gate)
+    return value * up, [slope * up, value]
+
+
+@cute.jit
+def launch_forward(spec: Constexpr, arguments: ActivateArguments, stream: Any) -> None:
+    launch_threads(_forward(spec, arguments), arguments.rows * arguments.strips, stream)
+
+
+@cute.kernel
+def _forward(spec: Constexpr, arguments: ActivateArguments) -> None:
+    _forward_strip(spec, arguments)
+
+
+def _forward_strip(spec: Activate, arguments: ActivateArguments) -> None:
+    z, out, rows, strips = arguments
+    row, place = row_and_strip(strips)
+    halves = _load_halves(spec, z, row, place, strips, row < rows)
+    values = [activate(spec.activation, *element) for element in zip(*halves, strict=True)]
+    strip = Strip(spec.dtype, spec.strip)
+    strip.store(strip.at(out, row * strips + place), values, row < rows)
+
+
+@cute.jit
+def launch_backward(spec: Constexpr, arguments: ActivateBackwardArguments, stream: Any) -> None:
+    if cutlass.const_expr(spec.weight_dtype is None):
+        launch_threads(_backward(spec, arguments), arguments.rows * arguments.strips, stream)
+    else:
+        launch_threads(_weighted_backward(spec, arguments), arguments.rows * LANES, stream)
+
+
+@cute.kernel
+def _backward(spec: Constexpr, arguments: ActivateBackwardArguments) -> None:
+    row, place = row_and_strip(arguments.strips)
+    _backward_strip(spec, arguments, row, place, _arithmetic(spec)(1))
+
+
+@cute.kernel
+def _weighted_backward(spec: Constexpr, arguments: ActivateBackwardArguments) -> None:
+    """A warp to each row, since a weight's gradient sums along it."""
+    row, lane = thread_number() // LANES, cute.arch.lane_idx()
+    exists = row < arguments.rows
+    weight = _arithmetic(spec)(read(spec.weight_dtype, arguments.weights, row, exists))
+    total = _arithmetic(spec)(0)
+    for place in range(lane, Int32(arguments.strips), LANES):
+        total += _backward_strip(spec, arguments, row, Int64(place), weight)
+    total = warp_sum(total)
+    write(accumulator(spec.z_dtype, spec.dtype), arguments.weights_grad, row, total, exists & (lane == 0))
+
+
+def _backward_strip(
+    spec: ActivateBackward, arguments: ActivateBackwardArguments, row: Int64, place: Int64, weight: Value
+) -> Value:
+    """Write one strip's gradients, and return its share of the weight's."""
+    strip, kind, strips = Strip(spec.dtype, spec.strip), type(weight), arguments.strips
+    exists = row < arguments.rows
+    grad_address = strip.within(arguments.grad, row, place * spec.strip)
+    grads = [kind(grad) for grad in strip.load(grad_address, exists)]
+    halves = _load_halves(spec, arguments.z, row, place, strips, exists)
+    results = [_value_and_slopes(spec.activation, element) for element in zip(*halves, strict=True)]
+    for half in range(len(halves)):
+        z_grads = [weight * grad * slopes[half] for grad, (_, slopes) in zip(grads, results, strict=True)]
+        strip.store(strip.at(arguments.z_grad, (row * len(halves) + half) * strips + place), z_grads, exists)
+    if spec.weight_dtype:
+        strip.store(grad_address, [weight * value for value, _ in results], exists)
+    return sum((grad * value for grad, (value, _) in zip(grads, results, strict=True)), kind(0))

@@ -1,0 +1,1 @@
+"""Layers made of products and row primitives, written once for every array library."""

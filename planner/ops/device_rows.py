@@ -1,0 +1,263 @@
+"""The row primitives on a GPU. Nothing here waits for the device."""
+
+import os
+from collections.abc import Callable
+from math import gcd
+from typing import Any
+
+import numpy as np
+
+from dsl_kernels import jit
+from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.rows import specs
+from dsl_kernels.rows.specs import Indices, Matrix, accumulator
+from dsl_kernels.spec import GATES
+from planner import driver
+from planner.arrays import Description, Library
+from planner.errors import UnsupportedError
+from planner.ops.checks import NO_PADDING, dtype_of
+from planner.ops.rows import Array, Rows, Segments, Sorted
+
+_WIDEST_ACCESS = 16
+
+
+def _matrix(array: Description) -> Matrix:
+    return Matrix(array.address, *array.strides)
+
+
+def widest_strip(width: int, *matrices: Description) -> int:
+    """The most adjacent elements that a thread can move at a time in all of these, as a divisor of `width`."""
+    strip = gcd(width, _WIDEST_ACCESS // min(ITEMSIZE[matrix.dtype] for matrix in matrices))
+    for dtype, (rows, _), (row_stride, column_stride), _, address in matrices:
+        if column_stride != 1:
+            return 1
+        alignment = gcd(_WIDEST_ACCESS, address, row_stride * ITEMSIZE[dtype] if rows > 1 else 0)
+        if alignment < _WIDEST_ACCESS:
+            strip = gcd(strip, alignment // ITEMSIZE[dtype])
+    return strip
+
+
+def _span(entries: int, tile: int) -> int:
+    """The entries for each block of a sort or a scan."""
+    return tile * max(1, -(-entries // (tile * specs.MAX_SPANS)))
+
+
+class DeviceRows(Rows):
+    def __init__(self, library: Library, device: int) -> None:
+        super().__init__(library, device)
+        facts = driver.facts(device)
+        if facts.capability < (8, 0):
+            raise UnsupportedError(
+                f"the row kernels need compute capability 8.0, and {facts.name} has "
+                f"{facts.capability[0]}.{facts.capability[1]}; use arrays on the host"
+            )
+        self._arch = jit.architecture(facts.capability)
+        self._kernels: dict[Any, Callable[..., None]] = {}
+
+    def _launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:
+        with driver.on_device(self.device):
+            stream = self.library.current_stream(self.device)
+            if (kernel := self._kernels.get(spec)) is not None:
+                kernel(arguments, stream)
+                return
+            with driver.relaxed_capture():  # the first launch loads the code
+                kernel = self._kernels[spec] = jit.load(jit.Kernel(spec.entry, spec, self._arch))
+                kernel(arguments, stream)
+
+    def _address(self, array: Array) -> int:
+        return 0 if array is None else self.library.address(array)
+
+    def _values_to_check(self, array: Array) -> np.ndarray | None:
+        if os.environ.get("PLANNER_CHECK", "0") in ("", "0"):
+            return None
+        with driver.on_device(self.device):
+            if driver.is_capturing(self.library.current_stream(self.device)):
+                return None
+            return self.library.to_numpy(array)
+
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+        table, entries = self.library.describe(source), indices.shape[0]
+        rows, width = table.shape
+        out = self.empty((entries, width), table.dtype)
+        if entries and width:
+            strip = widest_strip(width, table)
+            named = Indices(self._address(indices), rows, skip)
+            self._launch(
+                specs.Gather(ITEMSIZE[table.dtype], strip, dtype_of(indices)),
+                specs.GatherArguments(_matrix(table), named, self._address(out), entries, width // strip),
+            )
+        return out
+
+    def reduce(
+        self,
+        source: Array,
+        segments: Segments,
+        mode: str = "sum",
+        *,
+        indices: Array = None,
+        skip: int = NO_PADDING,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+        uneven: bool = False,
+    ) -> Array:
+        table = self.library.describe(source)
+        rows, width = table.shape
+        out = self.empty((segments.number, width), "int32" if mode == "argmax" else table.dtype)
+        if not (segments.number and width):
+            return out
+        entries, strip = rows if indices is None else indices.shape[0], widest_strip(width, table)
+        index_dtype, weight_dtype = (
+            None if array is None else dtype_of(array) for array in (indices, weights)
+        )
+        chunked = uneven and segments.boundaries is not None
+        spec = specs.Reduce(table.dtype, strip, "won" if won else mode, index_dtype, weight_dtype, chunked)
+        chunk_sums = (
+            self.empty((entries // specs.CHUNK, width), accumulator(table.dtype)) if chunked else None
+        )
+        winners, labels = won or (None, None)
+        arguments = specs.ReduceArguments(
+            source=_matrix(table),
+            indices=Indices(self._address(indices), rows, skip),
+            weights=self._address(weights),
+            boundaries=self._address(segments.boundaries),
+            length=segments.length,
+            winners=self._address(winners),
+            labels=self._address(labels),
+            chunk_sums=self._address(chunk_sums),
+            out=self._address(out),
+            entries=entries,
+            segments=segments.number,
+            strips=width // strip,
+        )
+        self._launch(spec, arguments)
+        return out
+
+    def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
+        out = self.empty((segments.number,), dtype)
+        if segments.number:
+            arguments = specs.ReduceArguments(
+                source=Matrix(0, 0, 0),
+                indices=Indices(self._address(indices), limit, skip),
+                boundaries=self._address(segments.boundaries),
+                length=segments.length,
+                out=self._address(out),
+                entries=indices.shape[0],
+                segments=segments.number,
+                strips=1,
+            )
+            self._launch(specs.Reduce(dtype, 1, "share", dtype_of(indices)), arguments)
+        return out
+
+    def dot(
+        self,
+        left: Array,
+        left_rows: Array,
+        right: Array,
+        right_rows: Array,
+        dtype: str,
+        skip: int = NO_PADDING,
+    ) -> Array:
+        one, other, entries = self.library.describe(left), self.library.describe(right), left_rows.shape[0]
+        out = self.empty((entries,), dtype)
+        if entries:
+            strip = widest_strip(one.shape[1], one, other)
+            arguments = specs.DotArguments(
+                left=_matrix(one),
+                left_indices=Indices(self._address(left_rows), one.shape[0], NO_PADDING),
+                right=_matrix(other),
+                right_indices=Indices(self._address(right_rows), other.shape[0], skip),
+                out=self._address(out),
+                entries=entries,
+                strips=one.shape[1] // strip,
+            )
+            self._launch(specs.Dot(one.dtype, other.dtype, dtype, strip, dtype_of(right_rows)), arguments)
+        return out
+
+    def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
+        entries = keys.shape[0]
+        span = _span(entries, specs.SORT_TILE)
+        counts = self.empty((entries // span + 1, specs.DIGITS), "int32")
+        boundaries = self.empty((limit + 1,), "int32")
+        quotients, ranks = (self.empty((entries,), "int32") if divisor else None for _ in range(2))
+        shifts = range(0, max(limit.bit_length(), 1), specs.DIGIT_BITS)
+        single = len(shifts) == 1
+        order = None
+        for shift in shifts:
+            origins, order = order, self.empty((entries,), "int32")
+            sorted_keys = None if single else self.empty((entries,), "int32")
+            last = shift == shifts[-1]
+            arguments = specs.SortArguments(
+                keys=Indices(self._address(keys), limit, skip),
+                origins=self._address(origins),
+                counts=self._address(counts),
+                sorted_keys=self._address(sorted_keys),
+                order=self._address(order),
+                quotients=self._address(quotients) if last else 0,
+                ranks=self._address(ranks) if last else 0,
+                boundaries=self._address(boundaries) if single else 0,
+                entries=entries,
+                span=span,
+                shift=shift,
+                divisor=divisor or 1,
+            )
+            self._launch(specs.SortPass(dtype_of(keys)), arguments)
+            keys = sorted_keys
+        if not single:
+            self._search(keys, boundaries, shift=0)
+        return Sorted(order, boundaries, quotients, ranks)
+
+    def _search(self, values: Array, out: Array, shift: int, step: int = 0) -> None:
+        length = 0 if values is None else values.shape[0]
+        arguments = specs.SearchArguments(
+            self._address(values), length, step, self._address(out), out.shape[0], shift
+        )
+        self._launch(specs.Search(), arguments)
+
+    def boundaries(self, offsets: Array, entries: int, closed: bool) -> Array:
+        given = offsets.shape[0]
+        count = given if closed else given + 1
+        out, maxima = self.empty((count,), "int32"), self.empty((specs.MAX_SPANS,), "int32")
+        addresses = (self._address(offsets), self._address(maxima), self._address(out))
+        self._launch(
+            specs.RunningMaximum(dtype_of(offsets)),
+            specs.RunningMaximumArguments(*addresses, given, count, _span(count, specs.SCAN_TILE), entries),
+        )
+        return out
+
+    def owners(self, segments: Segments, entries: int) -> Array:
+        out = self.empty((entries,), "int32")
+        if entries:
+            self._search(segments.boundaries, out, shift=1, step=segments.length)
+        return out
+
+    def activate(self, z: Array, activation: str, dtype: str) -> Array:
+        source = self.library.describe(z)
+        rows, width = source.shape[0], source.shape[1] // (2 if activation in GATES else 1)
+        out = self.empty((rows, width), dtype)
+        if rows and width:
+            strip = widest_strip(width, source)
+            self._launch(
+                specs.Activate(activation, source.dtype, dtype, strip),
+                specs.ActivateArguments(_matrix(source), self._address(out), rows, width // strip),
+            )
+        return out
+
+    def activate_backward(
+        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+    ) -> Array:
+        source, incoming = self.library.describe(z), self.library.describe(grad)
+        rows, width = incoming.shape
+        weights_grad = (
+            None if weights is None else self.empty((rows,), accumulator(source.dtype, incoming.dtype))
+        )
+        if rows and (width or weights is not None):
+            strip = widest_strip(width, source, incoming, self.library.describe(z_grad))
+            weight_dtype = None if weights is None else dtype_of(weights)
+            addresses = (self._address(weights), self._address(z_grad), self._address(weights_grad))
+            self._launch(
+                specs.ActivateBackward(activation, source.dtype, incoming.dtype, strip, weight_dtype),
+                specs.ActivateBackwardArguments(
+                    _matrix(source), _matrix(incoming), *addresses, rows, width // strip
+                ),
+            )
+        return weights_grad

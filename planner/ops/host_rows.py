@@ -1,0 +1,176 @@
+"""The row primitives in NumPy."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dsl_kernels.rows.specs import accumulator
+from dsl_kernels.spec import GATES
+from planner.ops.checks import NO_PADDING, dtype_of
+from planner.ops.rows import Array, Rows, Segments, Sorted
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _value_and_slope(activation: str | None, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if activation is None:
+        return z, np.ones_like(z)
+    if activation == "relu":
+        return np.where(z <= 0, 0, z), ~(z <= 0)
+    if activation == "gelu":
+        share = (1 + _erf(z / math.sqrt(2))) / 2
+        return z * share, share + z * np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    inner, inner_slope = z, np.ones_like(z)
+    if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u
+        scale = math.sqrt(8 / math.pi)
+        inner, inner_slope = scale * (z + 0.044715 * z**3), scale * (1 + 3 * 0.044715 * z * z)
+    share = 1 / (1 + np.exp(-inner))
+    return z * share, share + z * share * (1 - share) * inner_slope
+
+
+def _value_and_slopes(activation: str | None, z: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The result, and its derivative by z or by each half of z."""
+    if activation not in GATES:
+        value, slope = _value_and_slope(activation, z)
+        return value, [slope]
+    gate, up = np.split(z, 2, axis=1)
+    value, slope = _value_and_slope(GATES[activation], gate)
+    return value * up, [slope * up, value]
+
+
+def _names_row(indices: np.ndarray, rows: int, skip: int) -> np.ndarray:
+    return (indices >= 0) & (indices < rows) & (indices != skip)
+
+
+def _first_maxima(values: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each run and column, the first row that holds the maximum. NaN beats every number."""
+    highest = np.repeat(np.maximum.reduceat(values, starts), counts, axis=0)
+    holders = np.where((values == highest) | np.isnan(values), np.arange(len(values))[:, None], len(values))
+    return np.minimum.reduceat(holders, starts)
+
+
+class HostRows(Rows):
+    def read(self, array: Array) -> np.ndarray:
+        """A view that does not keep the array alive."""
+        description = self.library.describe(array)
+        return description.layout.view(description.address)
+
+    def _values_to_check(self, array: Array) -> np.ndarray:
+        return self.read(array)
+
+    def _result(self, values: np.ndarray, dtype: str) -> Array:
+        out = self.empty(values.shape, dtype)
+        with np.errstate(all="ignore"):
+            self.read(out)[...] = values
+        return out
+
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+        table, rows = self.read(source), self.read(indices)
+        taken = _names_row(rows, len(table), skip)
+        out = self.filled((len(rows), table.shape[1]), dtype_of(source), 0)
+        self.read(out)[taken] = table[rows[taken]]
+        return out
+
+    @np.errstate(all="ignore")
+    def reduce(
+        self,
+        source: Array,
+        segments: Segments,
+        mode: str = "sum",
+        *,
+        indices: Array = None,
+        skip: int = NO_PADDING,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+        uneven: bool = False,
+    ) -> Array:
+        table, dtype = self.read(source), dtype_of(source)
+        edges = self._edges(segments)
+        entries = np.arange(edges[0], edges[-1])
+        rows = entries if indices is None else self.read(indices)[entries]
+        taken = _names_row(rows, len(table), skip)
+        entries, rows = entries[taken], rows[taken]
+        values = table[rows].astype(accumulator(dtype))
+        if won is not None:
+            winners, labels = map(self.read, won)
+            values = np.where(winners[rows] == labels[entries, None], values, 0)
+        if weights is not None:
+            values = values * self.read(weights)[entries, None].astype(values.dtype)
+
+        edges = np.searchsorted(entries, edges)
+        filled = np.flatnonzero(np.diff(edges))
+        starts, counts = edges[filled], np.diff(edges)[filled]
+        reduced: Any
+        if mode in ("sum", "mean"):
+            reduced = np.add.reduceat(values, starts) / (counts[:, None] if mode == "mean" else 1)
+        else:
+            firsts = _first_maxima(values, starts, counts)
+            reduced = entries[firsts] if mode == "argmax" else np.take_along_axis(values, firsts, axis=0)
+        out = self.empty((segments.number, table.shape[1]), "int32" if mode == "argmax" else dtype)
+        self.read(out)[...] = -1 if mode == "argmax" else 0
+        self.read(out)[filled] = reduced
+        return out
+
+    def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
+        taken = np.flatnonzero(_names_row(self.read(indices), limit, skip))
+        return self._result(1 / np.diff(np.searchsorted(taken, self._edges(segments))).clip(min=1), dtype)
+
+    def _edges(self, segments: Segments) -> np.ndarray:
+        if segments.boundaries is None:
+            return np.arange(segments.number + 1) * segments.length
+        return self.read(segments.boundaries)
+
+    @np.errstate(all="ignore")
+    def dot(
+        self,
+        left: Array,
+        left_rows: Array,
+        right: Array,
+        right_rows: Array,
+        dtype: str,
+        skip: int = NO_PADDING,
+    ) -> Array:
+        wide = accumulator(dtype_of(left), dtype_of(right))
+        lefts, rights = self.read(left_rows), self.read(right_rows)
+        paired = _names_row(lefts, left.shape[0], NO_PADDING) & _names_row(rights, right.shape[0], skip)
+        products = self.read(left)[lefts[paired]].astype(wide) * self.read(right)[rights[paired]].astype(wide)
+        sums = np.zeros(len(lefts), wide)
+        sums[paired] = products.sum(axis=1)
+        return self._result(sums, dtype)
+
+    def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
+        values = self.read(keys)
+        kept = _names_row(values, limit, skip)
+        values = np.where(kept, values, limit)
+        order = np.argsort(values, kind="stable")
+        results = [order, np.searchsorted(values[order], np.arange(limit + 1))]
+        if divisor is not None:
+            results += [order // divisor, np.where(kept, np.argsort(order), -1)]
+        return Sorted(*(self._result(result, "int32") for result in results))
+
+    def boundaries(self, offsets: Array, entries: int, closed: bool) -> Array:
+        given = self.read(offsets) if closed else np.append(self.read(offsets), entries)
+        return self._result(np.maximum.accumulate(given.clip(0, entries)), "int32")
+
+    def owners(self, segments: Segments, entries: int) -> Array:
+        return self._result(np.searchsorted(self._edges(segments), np.arange(entries), "right") - 1, "int32")
+
+    @np.errstate(all="ignore")
+    def activate(self, z: Array, activation: str, dtype: str) -> Array:
+        wide = self.read(z).astype(accumulator(dtype_of(z), dtype))
+        return self._result(_value_and_slopes(activation, wide)[0], dtype)
+
+    @np.errstate(all="ignore")
+    def activate_backward(
+        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+    ) -> Array:
+        wide = accumulator(dtype_of(z), dtype_of(grad))
+        value, slopes = _value_and_slopes(activation, self.read(z).astype(wide))
+        incoming = self.read(grad).astype(wide)
+        scale = 1 if weights is None else self.read(weights).astype(wide)[:, None]
+        self.read(z_grad)[...] = np.concatenate([scale * incoming * slope for slope in slopes], axis=1)
+        if weights is None:
+            return None
+        self.read(grad)[...] = scale * value
+        return self._result((incoming * value).sum(axis=1), wide)

@@ -1,0 +1,226 @@
+"""The row primitives that layers are made of, on arrays of one library and one device.
+
+Every temporary comes from `empty`, never from the library's own operators, so that a capture owns it.
+"""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from math import prod
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from planner import arrays, driver, lifetimes
+from planner.arrays import HOST_INDEX, Library
+from planner.calls import place
+from planner.errors import InvalidProblemError
+from planner.ops.checks import NO_PADDING, dtype_of
+from planner.validation import boundaries as checked_boundaries
+
+Array = Any  # of CuPy, PyTorch or NumPy; None where an argument is optional
+_Parameters = ParamSpec("_Parameters")
+
+
+class Segments(NamedTuple):
+    """Runs of consecutive entries: between `number + 1` ordered int32 boundaries, or else of one `length`."""
+
+    number: int
+    boundaries: Array = None
+    length: int = 0
+
+
+class Sorted(NamedTuple):
+    """The int32 results of a stable sort. Keys that name no row come last, past the boundaries."""
+
+    order: Array  # the entry at each sorted place
+    boundaries: Array  # limit + 1 values: the place at which each key begins
+    quotients: Array = None  # order // divisor
+    ranks: Array = None  # the sorted place of each entry, or -1 if its key names no row
+
+
+class Rows(ABC):
+    """Matrices may have any strides; 1-D arrays must be contiguous. Results are new and row-major.
+
+    An index that is out of range or equals `skip` names no row.
+    """
+
+    def __init__(self, library: Library, device: int) -> None:
+        self.library, self.device = library, device
+
+    @abstractmethod
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+        """source[indices], with zeros where no row is named."""
+
+    @abstractmethod
+    def reduce(
+        self,
+        source: Array,
+        segments: Segments,
+        mode: str = "sum",
+        *,
+        indices: Array = None,
+        skip: int = NO_PADDING,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+        uneven: bool = False,
+    ) -> Array:
+        """The "sum", "mean" or "max" of weights[j] * source[indices[j]] over each segment's entries j.
+
+        A segment with no rows gives 0. "argmax" gives the first entry that holds the maximum, or -1. With
+        `won=(winners, labels)`, a sum takes only the elements where winners[indices[j]] equals labels[j].
+        `uneven` says that a few segments of a sum may be very long.
+        """
+
+    @abstractmethod
+    def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
+        """1 over the number of rows that each segment names among `limit`; 1 where it names none."""
+
+    @abstractmethod
+    def dot(
+        self,
+        left: Array,
+        left_rows: Array,
+        right: Array,
+        right_rows: Array,
+        dtype: str,
+        skip: int = NO_PADDING,
+    ) -> Array:
+        """left[left_rows[j]] . right[right_rows[j]], or 0. `left_rows` is int32; `skip` is for the right."""
+
+    @abstractmethod
+    def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
+        """Sort keys that lie in 0..limit-1. A `divisor` asks for the quotients and ranks too."""
+
+    @abstractmethod
+    def boundaries(self, offsets: Array, entries: int, closed: bool) -> Array:
+        """The running maximum of offsets, clipped to 0..entries. Unless `closed`, `entries` is appended."""
+
+    @abstractmethod
+    def owners(self, segments: Segments, entries: int) -> Array:
+        """Each entry's segment: -1 before the first, and `segments.number` after the last."""
+
+    @abstractmethod
+    def activate(self, z: Array, activation: str, dtype: str) -> Array: ...
+
+    @abstractmethod
+    def activate_backward(
+        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+    ) -> Array:
+        """Write z's gradient to the row-major `z_grad`, which has `grad`'s type and may be z itself.
+
+        With `weights`, `grad` is the gradient of weights[:, None] * activation(z). That product then replaces
+        `grad`, and the gradient of the weights is returned.
+        """
+
+    @abstractmethod
+    def _values_to_check(self, array: Array) -> np.ndarray | None:
+        """The values of an integer array, if bad ones should raise here."""
+
+    def empty(self, shape: Sequence[int], dtype: str) -> Array:
+        with driver.on_device(self.device):
+            return self.library.empty(tuple(shape), dtype, self.device)
+
+    def filled(self, shape: Sequence[int], dtype: str, values: Array | int) -> Array:
+        out = self.empty(shape, dtype)
+        with driver.on_device(self.device):
+            out[...] = values
+        return out
+
+    def cast(self, array: Array, dtype: str) -> Array:
+        return array if dtype_of(array) == dtype else self.filled(array.shape, dtype, array)
+
+    def contiguous(self, array: Array) -> Array:
+        is_contiguous = array.is_contiguous() if is_tensor(array) else array.flags.c_contiguous
+        return array if is_contiguous else self.filled(array.shape, dtype_of(array), array)
+
+    def flat(self, array: Array) -> Array:
+        array = self.contiguous(array)
+        return array if array.ndim == 1 else array.reshape(prod(array.shape))
+
+    def take(self, values: Array, indices: Array) -> Array:
+        """`gather` for a 1-D array."""
+        return self.gather(values[:, None], indices).reshape(indices.shape)
+
+    def strides(self, array: Array) -> tuple[int, ...]:
+        return self.library.describe(array).strides
+
+    def check_indices(self, indices: Array, rows: int) -> None:
+        values = self._values_to_check(indices)
+        if values is not None and (outside := (values < 0) | (values >= rows)).any():
+            at = tuple(np.argwhere(outside)[0].tolist())
+            raise InvalidProblemError(
+                f"indices{list(at)} is {values[at]}; weight has {rows} rows, so it must lie in 0..{rows - 1}"
+            )
+
+    def check_offsets(self, offsets: Array, entries: int) -> None:
+        values = self._values_to_check(offsets)
+        if values is not None and len(values):
+            checked_boundaries(values, False, entries)
+
+
+@cache
+def _rows_on(library: Library, device: int) -> Rows:
+    if device == HOST_INDEX:
+        from planner.ops.host_rows import HostRows
+
+        return HostRows(library, device)
+    from planner.ops.device_rows import DeviceRows
+
+    return DeviceRows(library, device)
+
+
+def rows_of(array: Array) -> Rows:
+    library = arrays.library_of(array)
+    return _rows_on(library, library.describe(array).device)
+
+
+def adopt(**given: Array) -> list[Any]:
+    """The primitives for these arguments, then each argument as an array that they can read."""
+    into = next(filter(None, map(arrays.find_library, given.values())), None)
+    first = next(iter(given))
+    adopted: list[Any] = []
+    for name, array in given.items():
+        if array is not None or name == first:
+            array = arrays.adopt(array, name, into)
+            library = arrays.library_of(array, name)
+            rows = _rows_on(library, library.describe(array, name).device)
+            adopted = adopted or [rows]
+            if rows is not adopted[0]:
+                raise InvalidProblemError(
+                    f"{name} is {_origin(rows)} and {first} {_origin(adopted[0])}; "
+                    "give arrays of one library on one device"
+                )
+        adopted.append(array.resolve_neg() if is_tensor(array) else array)
+    return adopted
+
+
+def _origin(rows: Rows) -> str:
+    return f"a {rows.library.name} array on {place(rows.device)}"
+
+
+def is_tensor(array: Array) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def holds_foreign_inputs(function: Callable[_Parameters, Array]) -> Callable[_Parameters, Array]:
+    """A DLPack producer knows nothing of our stream, and could reuse an input's memory while a kernel reads it."""
+
+    @wraps(function)
+    def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:
+        result = function(*arguments, **keywords)
+        foreign = [
+            v for v in (*arguments, *keywords.values()) if hasattr(v, "__dlpack__") and not is_tensor(v)
+        ]
+        if foreign and (foreign := list(filter(arrays.is_foreign, foreign))):
+            rows = rows_of(result[0] if isinstance(result, tuple) else result)
+            if rows.device != HOST_INDEX:
+                with driver.on_device(rows.device):
+                    lifetimes.keep(foreign, rows.library.current_stream(rows.device))
+        return result
+
+    return call
