@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, settings
 
 # JAX would otherwise take three quarters of a GPU that every worker shares.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The references are small, and xdist's workers already fill the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("tests.contracts", "tests.support")
 

@@ -89,7 +89,8 @@ def test_a_wrong_result_fails_the_check(paper, workload, fault):
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=str)
 def test_compiling_ahead_plans_the_problem_that_is_timed(paper, workload):
-    assert workload.plan("host").problem == workload.plan("host", workload.allocate(paper)).problem
+    ahead, timed = (workload.plan("host", arrays).problem for arrays in (None, workload.allocate(paper)))
+    assert replace(ahead, offsets=None) == replace(timed, offsets=None)  # CPU tensors keep theirs on the host
 
 
 def test_contenders_take_turns_in_changing_order_and_a_failure_spares_the_rest(paper):

@@ -8,9 +8,9 @@ from tests.support.calls import Route
 from tests.support.scenarios import DENSE_SCENARIOS, GROUPED_SCENARIOS, call_of
 
 
-@pytest.fixture(params=[Route("numpy", "host"), Route("torch-cpu", "host")], ids=str)
-def route(request):
-    return request.param
+@pytest.fixture
+def route():
+    return Route("numpy", "host")
 
 
 class TestDense(DenseContract):

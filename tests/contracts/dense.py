@@ -211,6 +211,7 @@ class Overlap:
         inputs[name] = matrix[place]
         shared = route.put(matrix)
         arguments = {key: route.put(each) for key, each in inputs.items()} | {name: shared[place]}
+        assert "overlap" in planner.plan(**arguments, out=shared[8:], backend=route.backend).explain()
         planner.matmul(**arguments, out=shared[8:], backend=route.backend)
         after = route.read(shared)
         reference.assert_matches(

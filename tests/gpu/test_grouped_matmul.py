@@ -1,4 +1,4 @@
-"""Grouped products on our kernels."""
+"""Grouped products on the GPU routes."""
 
 import random
 
@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.arrays import COLUMNS, Layout, library_named, put
 from tests.support.calls import Call, Route
 from tests.support.elements import Values, full, widen
-from tests.support.scenarios import GROUPED_SCENARIOS, call_of
+from tests.support.scenarios import GROUPED_SCENARIOS, Scenario, call_of
 
 pytestmark = pytest.mark.gpu
 
@@ -39,6 +39,11 @@ def test_every_pair_of_features(scenario):
     call = call_of(scenario, on_gpu=True)
     plan = call.plan("cutlass")
     call.verify(plan.with_candidate(random.Random(scenario.seed).choice(plan.candidates)))
+
+
+@pytest.mark.parametrize("scenario", GROUPED_SCENARIOS[::2], ids=str)
+def test_the_cublas_loop_over_host_boundaries(scenario):
+    call_of(Scenario(**vars(scenario) | {"boundaries": "host"}), on_gpu=True).verify("cublas")
 
 
 @pytest.mark.parametrize("form", RAGGED_FORMS)
