@@ -196,8 +196,8 @@ class _Describer:
         self.require_device(name, device)
         if library is not self.library:
             raise InvalidProblemError(
-                f"{name} is a {library.name} array and {self._first} a {self.library.name} one; convert one of "
-                "them, so that all come from one library"
+                f"{name} is a {library.name} array and {self._first} a {self.library.name} one; convert "
+                "one of them, so that all come from one library"
             )
         self.requires_grad |= library.requires_grad(array)
         return layout
@@ -205,7 +205,7 @@ class _Describer:
     def require_device(self, name: str, device: int) -> None:
         if self.device is not None and device != self.device:
             raise InvalidProblemError(
-                f"{name} is on {place(device)} and {self._first} on {place(self.device)}; move them to one device"
+                f"{name} is on {place(device)} and {self._first} on {place(self.device)}; use one device"
             )
 
 

@@ -98,7 +98,7 @@ def named(target: str) -> Device:
 def from_attributes(
     name: str, capability: tuple[int, int], sms: int, shared_memory: int, l2_bytes: int, bandwidth: float
 ) -> Device:
-    """The facts of a real GPU. The driver reports no peak rates: they scale from its nearest named relative."""
+    """The facts of a real GPU. The driver has no peak rates: they scale from the nearest named GPU."""
     if capability in ((8, 0), (9, 0)) or capability[0] == 10:
         relative = TARGETS[{8: "a100", 9: "h100", 10: "b200"}[capability[0]]]
     else:

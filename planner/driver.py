@@ -156,5 +156,5 @@ def stream_handle(stream: Any) -> int:
     if type(stream).__name__ in ("CUstream", "cudaStream_t"):
         return int(stream)
     raise InvalidProblemError(
-        f"stream is {stream!r}; give a CuPy or PyTorch stream, an object with __cuda_stream__, or a raw handle"
+        f"stream is {stream!r}; give a CuPy or PyTorch stream, an object with __cuda_stream__, or a handle"
     )

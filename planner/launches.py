@@ -235,7 +235,7 @@ class Launch:
     def _copy_awkward_inputs(
         self, values: Sequence[Any], addresses: list[int], stream: int, held: list[Any]
     ) -> None:
-        """Point `addresses` at copies of the inputs that are lazy, strided boundaries, or about to be overwritten."""
+        """Point `addresses` at copies of lazy inputs, strided boundaries and inputs that `out` overlaps."""
         library, call = self._library, self._checked.call
         for slot in self._unread:
             addresses[slot] = 0
@@ -292,8 +292,8 @@ class Launch:
                 smaller = self._within(size)
                 if smaller is None:
                     raise WorkspaceError(
-                        f"workspace has {size} bytes from its first multiple of {WORKSPACE_ALIGNMENT} on; the "
-                        f"plan needs {self._promised_workspace}, its workspace_size"
+                        f"workspace has {size} bytes from its first multiple of {WORKSPACE_ALIGNMENT} on; "
+                        f"the plan needs {self._promised_workspace}, its workspace_size"
                     )
                 return smaller, self._build(smaller), address
         if not self._scratch:
@@ -326,7 +326,7 @@ class Launch:
         buffer = library.describe(workspace, "workspace")
         if buffer.device != self._index:
             raise InvalidProblemError(
-                f"workspace is on {place(buffer.device)}; it must be on {place(self._index)}, where the plan runs"
+                f"workspace is on {place(buffer.device)}; the plan needs it on {place(self._index)}"
             )
         if not buffer.layout.is_contiguous or not library.is_writable(workspace):
             raise InvalidProblemError("workspace is strided or read-only; give a contiguous, writable array")

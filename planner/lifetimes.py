@@ -1,4 +1,4 @@
-"""Keeps memory alive for as long as the GPU may use it: until a stream has caught up, or for a graph's life."""
+"""Keeps memory alive while the GPU may use it: until a stream has caught up, or for a graph's life."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _libc() -> ctypes.CDLL:
 
 
 class Lease:
-    """The use of a block that a graph owns. Once the lease is dropped, the same capture may reuse the block."""
+    """The use of a block that a graph owns. Once it is dropped, the same capture may reuse the block."""
 
     def __init__(self, memory: Any) -> None:
         self.memory = memory

@@ -1,4 +1,4 @@
-"""Decides where a call may run: on its arrays' GPU, on the host, or on a GPU that NumPy arrays are sent to."""
+"""Decides where a call may run: on its arrays' GPU, on the host, or on a GPU that gets a copy of them."""
 
 from __future__ import annotations
 

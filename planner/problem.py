@@ -75,13 +75,13 @@ class Offsets:
 class Problem:
     """out = activation(alpha * row_scale * a @ b + beta * c + bias).
 
-    `a` is m x k and `b` k x n. `c`, `bias`, `alpha` and `row_scale` are all m x n, by way of zero strides, and
-    `out` is m x out_n. `batch` has at least one axis, and more only where axes do not merge; grouped forms have
-    (1,), and their operands' first stride steps between groups.
+    `a` is m x k and `b` k x n. `c`, `bias`, `alpha` and `row_scale` are all m x n, by way of zero strides,
+    and `out` is m x out_n. `batch` has at least one axis, and more only where axes do not merge; grouped
+    forms have (1,), and their operands' first stride steps between groups.
 
-    A list holds its products, dense, unbatched and not empty, in `members`. Its own m, n and k are the largest
-    of theirs, and each of its operands is the first that a member has, for the sake of its type: members agree
-    in types, though some may lack an operand that others have.
+    A list holds its products, dense, unbatched and not empty, in `members`. Its own m, n and k are the
+    largest of theirs, and each of its operands is the first that a member has, for the sake of its type:
+    members agree in types, though some may lack an operand that others have.
     """
 
     form: Form

@@ -293,7 +293,7 @@ def _result_layout(name: str, out: Layout | None, dtype: str, geometry: _Geometr
         raise InvalidProblemError(f"{name} has shape {out.shape}; the result has {shape}")
     if overlaps_itself(out):
         raise InvalidProblemError(
-            f"{name} overlaps itself (shape {out.shape}, strides {out.strides}); each element needs its own place"
+            f"{name} overlaps itself (shape {out.shape}, strides {out.strides}); give a plain array"
         )
     return out
 

@@ -69,7 +69,7 @@ def torch_is_watching() -> bool:
 
 
 def needs_torch(*values: Any) -> bool:
-    """Whether a call on these arrays, or lists of them, must go through PyTorch's autograd, autocast or tracing."""
+    """Whether a call on these arrays, or lists of them, needs PyTorch's autograd, autocast or tracing."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
@@ -92,7 +92,7 @@ def library_of(array: Any, argument: str = "an argument") -> Library:
     library = find_library(array)
     if library is None:
         raise InvalidProblemError(
-            f"{argument} is a {type(array).__name__}; give a CuPy, PyTorch or NumPy array, or a DLPack producer"
+            f"{argument} is a {type(array).__name__}; give a CuPy, PyTorch or NumPy array, or a DLPack one"
         )
     return library
 
@@ -137,6 +137,6 @@ def _view_through_dlpack(producer: Any, argument: str, into: Library | None, str
         raise
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise UnsupportedError(
-            f"{argument} is a {type(producer).__name__} that {into.name} cannot read through DLPack ({error}); "
-            "convert it to a PyTorch or NumPy array"
+            f"{argument} is a {type(producer).__name__} that {into.name} cannot read through DLPack "
+            f"({error}); convert it to a PyTorch or NumPy array"
         ) from error

@@ -43,7 +43,7 @@ class Library(ABC):
     @staticmethod
     @abstractmethod
     def read(array: Any) -> tuple[Hashable, int]:
-        """A key that is equal only for arrays that can share a launch, and the address. Runs in every call."""
+        """A key, equal only for arrays that can share a launch, and the address. Runs in every call."""
 
     @abstractmethod
     def describe(self, array: Any, argument: str = "an array") -> Description: ...
@@ -80,7 +80,7 @@ class Library(ABC):
         return False
 
     def may_be_lazy(self, layout: Layout) -> bool:
-        """Whether an array of this layout can hold a conjugation or negation that its memory does not show."""
+        """Whether an array of this layout can be conjugated or negated without its memory showing it."""
         return False
 
     def resolved(self, array: Any, layout: Layout) -> Any | None:

@@ -23,8 +23,8 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise UnsupportedError(
-            f"this call needs CuPy, which did not load ({error}): pip install cupy-cuda13x, or cupy-cuda12x if "
-            "nvidia-smi shows CUDA 12"
+            f"this call needs CuPy, which did not load ({error}): pip install cupy-cuda13x, or "
+            "cupy-cuda12x if nvidia-smi shows CUDA 12"
         ) from error
     return cupy
 

@@ -57,8 +57,8 @@ class TorchLibrary(Library):
             _, address = self.read(array)
         except (Unreadable, RuntimeError):
             raise UnsupportedError(
-                f"{argument} is a {type(array).__name__} with layout {array.layout} and no strided memory of its "
-                "own; pass an ordinary dense tensor"
+                f"{argument} is a {type(array).__name__} with layout {array.layout} and no strided "
+                "memory of its own; pass an ordinary dense tensor"
             ) from None
         dtype = str(array.dtype).removeprefix("torch.")
         return Description(dtype, tuple(array.shape), array.stride(), array.get_device(), address)

@@ -13,7 +13,7 @@ from planner.problem import OPERANDS, Operand, Problem
 
 # runner(a, b, out, c, bias, alpha_array, row_scale, offsets, workspace, alpha, beta, stream), by position.
 #
-# The first nine are addresses, 0 for what is absent; alpha and beta are Python numbers; stream is a raw handle.
+# The first nine are addresses, 0 for what is absent; alpha and beta are numbers; stream is a raw handle.
 # For a list, the first seven, alpha and beta are tuples with one entry for each member.
 # The plan sees to it that the device is current, the result is not empty, there is at least one group, the
 # workspace is aligned to 256 bytes (it holds garbage), and `out` overlaps no input, except that `c` may be
@@ -35,7 +35,7 @@ class Guarantee:
 
 
 def native_guarantee(problem: Problem, accumulate: str | None = None) -> Guarantee:
-    """The guarantee of an ordinary product that sums in `accumulate` (by default, in the narrowest allowed)."""
+    """The guarantee of an ordinary product that sums in `accumulate` (by default, the narrowest allowed)."""
     accumulate = accumulate or problem.accumulator
     multiply = " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
     if problem.accumulator == "int32":
@@ -79,8 +79,8 @@ class Backend(Protocol):
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         """Its candidates, at least one, for a problem that it did not refuse.
 
-        When a plan meets another T, alignment or kind of scalar, it asks again and takes the candidate with its
-        own label, or failing that the fastest. So for ragged rows the labels must not depend on T.
+        When a plan meets another T, alignment or kind of scalar, it asks again and takes the candidate with
+        its own label, or failing that the fastest. So for ragged rows the labels must not depend on T.
         """
 
     def compile(self, candidate: Candidate) -> None:

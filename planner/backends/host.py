@@ -130,7 +130,7 @@ def _groups(problem: Problem, views: _Views, bounds: list[int]) -> Iterator[_Vie
 
 
 def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
-    """A runner on host addresses. `multiply`, if given, takes the place of NumPy's product of two matrices."""
+    """A runner on host addresses. `multiply`, if given, replaces NumPy's product of two matrices."""
     if problem.form is Form.LIST:
         members = [runner(member, multiply) for member in problem.members]
 

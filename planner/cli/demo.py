@@ -126,7 +126,8 @@ def _on_gpu(product: _Product) -> float:
         raise planner.PlannerError(f"the timing failed: {ours.error or theirs.error}")
     print(
         f"Time: {duration(ours.seconds)} ({plan.problem.flops / ours.seconds / 1e12:.0f} TFLOP/s) on "
-        f"{plan.backend}, {duration(theirs.seconds)} on the cublas route: {theirs.seconds / ours.seconds:.2f}x"
+        f"{plan.backend}, {duration(theirs.seconds)} on the cublas route: "
+        f"{theirs.seconds / ours.seconds:.2f}x"
     )
     return worst
 

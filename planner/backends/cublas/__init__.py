@@ -88,7 +88,7 @@ class CublasBackend:
         ]
 
     def compile(self, candidate: Candidate) -> None:
-        """Nothing to do ahead of time: NVRTC builds the copy and epilogue kernel in a moment, on first use."""
+        """Nothing to do: NVRTC builds the copy and epilogue kernel in a moment, on first use."""
 
     def build(self, candidate: Candidate) -> Runner:
         from planner.backends.cublas import runners
