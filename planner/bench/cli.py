@@ -28,6 +28,7 @@ SUITES = {
     "decode": "planner.bench.grouped:DECODE",
     "groups": "planner.bench.grouped:MANY_GROUPS",
     "list": "planner.bench.grouped:LIST",
+    "ozaki": "planner.bench.ozaki:OZAKI",
     "layer": "planner.bench.layer:LAYER",
 }
 

@@ -130,7 +130,7 @@ class Epilogues:
     def test_the_sum_is_not_rounded_before_the_bias(self, route):
         a, b = full((64, 64), 1), full((64, 64), 64)
         b[0] = 65  # 4097 needs 13 bits
-        assert (widen(route.verify(a, b, bias=full(64, -4096), exact=route.backend != "cublas")) <= 1).all()
+        assert (widen(route.verify(a, b, bias=full(64, -4096), exact=True)) == 1).all()
 
 
 class Types:
@@ -214,9 +214,7 @@ class Overlap:
         assert "overlap" in planner.plan(**arguments, out=shared[8:], backend=route.backend).explain()
         planner.matmul(**arguments, out=shared[8:], backend=route.backend)
         after = route.read(shared)
-        reference.assert_matches(
-            after[8:], reference.matmul(**inputs, rounds_product=route.backend == "cublas")
-        )
+        reference.assert_matches(after[8:], reference.matmul(**inputs))
         assert (after[:8] == matrix[:8]).all()
 
     def test_accumulating_in_place_takes_no_copy(self, route):

@@ -34,7 +34,7 @@ class Call:
         self.library, self.exact, self.in_place = library_named(library), exact, in_place
         self.values = {"a": a, "b": b, **{name: each for name, each in keywords.items() if each is not None}}
         self.grouped = isinstance(a, list) or "offsets" in self.values or "ends" in self.values
-        self._layouts, self._expected, self._route = layouts or {}, {}, None
+        self._layouts, self._expected, self._route = layouts or {}, None, None
         self.guarded, self.arguments = {}, {}
         for name, value in self.values.items():
             if name in ("offsets", "ends") and isinstance(value, list):
@@ -59,14 +59,11 @@ class Call:
     def _place_output(self, expected):
         return self._guard("out", expected.values.shape, expected.dtype)
 
-    def expected(self, rounds_product=False):
-        if rounds_product not in self._expected:
-            compute = reference.grouped_matmul if self.grouped else reference.matmul
-            expected = compute(**self.values, rounds_product=rounds_product)
-            self._expected[rounds_product] = (
-                _each(reference.Expected.exactly, expected) if self.exact else expected
-            )
-        return self._expected[rounds_product]
+    def expected(self):
+        if self._expected is None:
+            expected = (reference.grouped_matmul if self.grouped else reference.matmul)(**self.values)
+            self._expected = _each(reference.Expected.exactly, expected) if self.exact else expected
+        return self._expected
 
     def reset(self):
         """Put back in `out` what it held at first."""
@@ -81,7 +78,7 @@ class Call:
             for guarded, member in zip(self.guarded[name], _members(value), strict=True):
                 guarded.fill(member)
         self.values.update(values)
-        self._expected.clear()
+        self._expected = None
 
     def plan(self, backend="auto", **options):
         plan = planner.plan_grouped if self.grouped else planner.plan
@@ -111,12 +108,11 @@ class Call:
     def check(self, result=None):
         """Hold `out`, or else `result`, to the reference, and every other byte to what it was."""
         __tracebackhide__ = True
-        plan = self._route if hasattr(self._route, "explain") else self.plan(self._route)
         if "out" in self.guarded:
             actual = [guarded.read() for guarded in self.guarded["out"]]
         else:
             actual = [self.library.read(member) for member in _members(result)]
-        expected = _members(self.expected(rounds_product=plan.backend == "cublas"))
+        expected = _members(self.expected())
         problems = [
             f"member {index}: {problem}" if len(actual) > 1 else problem
             for index, pair in enumerate(zip(actual, expected, strict=True))
@@ -129,10 +125,11 @@ class Call:
             if (stray := guarded.stray_bytes(writable=name == "out")).size
         ]
         if problems:
-            raise AssertionError("\n".join([*problems[:4], self._account(plan)]))
+            raise AssertionError("\n".join([*problems[:4], self._account()]))
         return actual if isinstance(self.values["a"], list) else actual[0]
 
-    def _account(self, plan):
+    def _account(self):
+        plan = self._route if hasattr(self._route, "explain") else self.plan(self._route)
         arrays = ", ".join(
             f"{name} {first.array.dtype} {tuple(first.array.shape)}:{first.strides}"
             for name, (first, *_) in self.guarded.items()

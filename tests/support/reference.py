@@ -74,9 +74,7 @@ def matmul(
     row_scale=None,
     out_dtype=None,
     precision=None,
-    rounds_product=False,
 ):
-    """`rounds_product` allows a route to round to the result's type before it finishes the epilogue."""
     dtype = result_dtype(a, out_dtype)
     left, right = widen(a[None] if a.ndim == 1 else a), widen(b[:, None] if b.ndim == 1 else b)
     absent = tuple(axis for axis, operand in ((-2, a), (-1, b)) if operand.ndim == 1)
@@ -92,8 +90,7 @@ def matmul(
         if bias is not None:
             terms.append(_per_column(bias, product))
         unit = _epilogue_roundoff(a.dtype, dtype)
-        slack = 8 * unit + (roundoff(dtype) if rounds_product else 0)
-        values, bound = sum(terms), abs(scale) * bound + slack * sum(map(abs, terms))
+        values, bound = sum(terms), abs(scale) * bound + 8 * unit * sum(map(abs, terms))
         if activation:
             values, bound = _activate(activation, values, bound, unit)
     return Expected(values.squeeze(absent), bound.squeeze(absent), dtype)
