@@ -33,7 +33,7 @@ class Exchange(torch.autograd.Function):
 def expert_parallel_moe(
     x: Tensor, w_in: Tensor, w_out: Tensor, expert_ids: Tensor, expert_weights: Tensor
 ) -> Tensor:
-    """`planner.moe` for this rank's tokens. Rank r holds experts r * len(w_in) onwards; the ids are global."""
+    """`planner.moe` for this rank's tokens. Ids are global; rank r's experts start at r * len(w_in)."""
     ranks, local_experts = dist.get_world_size(), len(w_in)
 
     # A token goes once to each rank that holds any of its experts. The counts are read back to the host.
@@ -60,7 +60,7 @@ def expert_parallel_moe(
 
 
 def compare_with_one_process(device: str, dtype: torch.dtype = torch.float32) -> float:
-    """The largest relative difference of this rank's results and gradients from those of one `planner.moe`."""
+    """The largest relative difference of this rank's results and gradients from those of one process."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     tokens, hidden, intermediate, experts, top_k = 64 * ranks, 32, 48, 4 * ranks, 2
     torch.manual_seed(0)  # every rank makes the whole problem

@@ -132,6 +132,25 @@ def peak_without(events: list[dict[str, Any]], addresses: list[int]) -> int:
     return peak
 
 
+def _compile_products(model: Model, tokens: int, training: bool) -> None:
+    """The layer's products take seconds to compile; its row kernels take a moment, when first called."""
+    slots, offsets = tokens * model.top_k, planner.Spec((model.experts + 1,), "int32")
+
+    def stored(*shape: int, transposed: bool = False) -> planner.Spec:
+        *stack, rows, columns = shape
+        strides = (*[rows * columns for _ in stack], *((1, rows) if transposed else (columns, 1)))
+        return planner.Spec(shape, "bfloat16", strides)
+
+    up, down = (model.hidden, 2 * model.intermediate), (model.intermediate, model.hidden)
+    for (k, n), activation in (up, None if training else "swiglu"), (down, None):
+        products = [(stored(slots, k), stored(model.experts, k, n, transposed=True))]
+        if training:
+            products.append((stored(slots, n), stored(model.experts, n, k)))
+            products.append((stored(n, slots, transposed=True), stored(slots, k)))
+        for a, b in products:
+            planner.plan_grouped(a, b, offsets, activation=activation).compile()
+
+
 def _experts_case(name: str, model: Model, tokens: int, training: bool, settings: Settings) -> Case:
     def build(toolkit: Toolkit) -> Trial:
         data = _Experts(toolkit, model, tokens, settings.concentration, training)
@@ -159,7 +178,8 @@ def _experts_case(name: str, model: Model, tokens: int, training: bool, settings
     per_expert = 3 * model.hidden * model.intermediate
     flops = passes * 2.0 * tokens * model.top_k * per_expert
     moved = passes * 2.0 * (min(model.experts, tokens * model.top_k) * per_expert + 2 * tokens * model.hidden)
-    return Case(f"{name}: {step}", build, flops, moved, groups=(step,))
+    jobs = {f"layer {name} {step}": functools.partial(_compile_products, model, tokens, training)}
+    return Case(f"{name}: {step}", build, flops, moved, groups=(step,), compile_jobs=jobs)
 
 
 def _embedding_case(function: str, dtype: str) -> Case:

@@ -26,7 +26,7 @@ def _matrix(array: Description) -> Matrix:
 
 
 def widest_strip(width: int, *matrices: Description) -> int:
-    """The most adjacent elements that a thread can move at a time in all of these, as a divisor of `width`."""
+    """The most adjacent elements that a thread can move at a time in all of these. It divides `width`."""
     strip = gcd(width, _WIDEST_ACCESS // min(ITEMSIZE[matrix.dtype] for matrix in matrices))
     for dtype, (rows, _), (row_stride, column_stride), _, address in matrices:
         if column_stride != 1:

@@ -12,7 +12,8 @@ from planner.ops.rows import Array, Rows, Segments, adopt, holds_foreign_inputs
 def embedding(weight: Array, indices: Array, *, padding_idx: int | None = None) -> Array:
     """The rows of `weight` that `indices` names, in the shape (*indices.shape, width).
 
-    An index equal to `padding_idx` gives a row of zeros. So does one out of range on the GPU; on the host it raises.
+    An index equal to `padding_idx` gives a row of zeros. So does one out of range on the GPU; on the host it
+    raises.
     """
     if needs_torch(weight, indices):
         from planner.torch import embeddings
@@ -28,7 +29,7 @@ def embedding(weight: Array, indices: Array, *, padding_idx: int | None = None) 
 def embedding_backward(
     grad: Array, weight: Array, indices: Array, *, padding_idx: int | None = None
 ) -> Array:
-    """The gradient of `weight`, given that of `embedding`'s result. Only the shape and type of `weight` count."""
+    """The gradient of `weight`, given that of `embedding`'s result. The values of `weight` are not read."""
     if needs_torch(grad, indices):
         from planner.torch import embeddings
 
@@ -60,8 +61,8 @@ def embedding_bag(
 ) -> Array:
     """The sum, mean or maximum of each bag of rows of `weight`, in the shape (bags, width).
 
-    `offsets` holds where each bag starts in the 1-D `indices`; with `offsets=None`, each row of 2-D `indices` is
-    a bag. Padding indices, and on the GPU those out of range, are left out. An empty bag gives zeros.
+    `offsets` holds where each bag starts in the 1-D `indices`; with `offsets=None`, each row of 2-D `indices`
+    is a bag. Padding indices, and on the GPU those out of range, are left out. An empty bag gives zeros.
     """
     if needs_torch(weight, indices, per_sample_weights):
         from planner.torch import embeddings

@@ -1,7 +1,7 @@
 """The mixture-of-experts layer, in two halves that each have a gradient.
 
-A slot is one of a token's top_k choices. `route` sorts the slots by expert, `expand` multiplies each slot's token
-by its expert's first matrix, and `contract` multiplies by the second and sums each token's slots.
+A slot is one of a token's top_k choices. `route` sorts the slots by expert, `expand` multiplies each slot's
+token by its expert's first matrix, and `contract` multiplies by the second and sums each token's slots.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,9 +38,9 @@ def moe(
 
         expert_weights[t, j] * (activation(x[t] @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e])
 
-    `x` is (T, H), `w_in` (E, H, 2I) with a gated activation and (E, H, I) with a plain one, and `w_out` (E, I, H).
-    `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A callable `activation`
-    gets a matrix with a row for each slot, and must treat each row by itself.
+    `x` is (T, H), `w_in` (E, H, 2I) with a gated activation and (E, H, I) with a plain one, and `w_out` (E,
+    I, H). `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A callable
+    `activation` gets a matrix with a row for each slot, and must treat each row by itself.
     """
     # A callable may hold parameters that need gradients when no argument does.
     if needs_torch(x, w_in, w_out, expert_weights, bias_in, bias_out) or (

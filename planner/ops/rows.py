@@ -208,7 +208,7 @@ def is_tensor(array: Array) -> bool:
 
 
 def holds_foreign_inputs(function: Callable[_Parameters, Array]) -> Callable[_Parameters, Array]:
-    """A DLPack producer knows nothing of our stream, and could reuse an input's memory while a kernel reads it."""
+    """A DLPack producer knows nothing of our stream, and could reuse memory that a kernel still reads."""
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:

@@ -17,8 +17,8 @@ def grouped_mm(
 ) -> Tensor:
     """`torch.nn.functional.grouped_mm`, for any float type, alignment and number of groups.
 
-    `offs` holds where each group ends along the ragged axis; two 3-D operands take none. Rows or columns past the
-    last end are zeros.
+    `offs` holds where each group ends along the ragged axis; two 3-D operands take none. Rows or columns past
+    the last end are zeros.
     """
     if mat_a.ndim == 3 and mat_b.ndim == 3:
         if offs is not None:

@@ -1,7 +1,7 @@
 """The mixture-of-experts layer as two differentiable operators.
 
-For the backward pass they keep one large tensor, the first product's result. With two operators and not one, its
-gradient can take its place, and a callable activation can run between them.
+For the backward pass they keep one large tensor, the first product's result. With two operators and not one,
+its gradient can take its place, and a callable activation can run between them.
 """
 
 from typing import Any

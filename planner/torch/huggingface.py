@@ -20,7 +20,7 @@ def register_transformers() -> None:
         from transformers.integrations.moe import ExpertsInterface, _default_apply_gate
     except ImportError as error:
         raise UnsupportedError(
-            f"register_transformers needs transformers 5, which did not load ({error}): pip install -U transformers"
+            f"register_transformers needs transformers 5 ({error}): pip install -U transformers"
         ) from error
     known = {
         torch.nn.SiLU: "silu",

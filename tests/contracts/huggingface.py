@@ -1,4 +1,4 @@
-"""Small random transformers models give the same logits and gradients with our expert layer as with theirs."""
+"""Small random transformers models give the same logits and gradients with our experts as with theirs."""
 
 import pytest
 import torch

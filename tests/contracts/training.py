@@ -29,7 +29,8 @@ def reference_grouped(a, b, offsets, c=None, activation=None, beta=1.0, **vector
     for group, (begin, end) in enumerate(pairwise(offsets.tolist())):
         own = {n: v[group] if torch.is_tensor(v) and v.ndim == 2 else v for n, v in vectors.items()}
         whole = functools.partial(reference_product, activation=activation, beta=beta, **own)
-        owned = (torch.arange(48) >= begin) & (torch.arange(48) < end)
+        places = torch.arange(a.shape[0] if b.ndim == 3 else b.shape[a.ndim - 2])
+        owned = (places >= begin) & (places < end)
         if b.ndim == 3:
             parts.append(whole(a, b[group], c) * owned[:, None])
         elif a.ndim == 3:
@@ -260,19 +261,18 @@ class InPlainPyTorch:
     )
 
 
-def model_arguments(device, dtype, tokens=48):
+def model_arguments(device, dtype, tokens=45):
     return leaves(device, dtype, table=(7, 32), router=(32, 32)) | moe_arguments(
         device, dtype, tokens, biases=True
     )
 
 
 class Modes:
-    reference = staticmethod(functools.partial(small_model, library=InPlainPyTorch))
-
     def test_autocast(self, device):
         arguments = model_arguments(device, torch.float32)
         casting = torch.autocast(device, torch.bfloat16)
-        out, gradients = verify(casting(small_model), self.reference, arguments, torch.bfloat16)
+        reference = functools.partial(small_model, library=InPlainPyTorch)
+        out, gradients = verify(casting(small_model), reference, arguments, torch.bfloat16, layers=4)
         assert out.dtype == torch.bfloat16
         assert {gradient.dtype for gradient in gradients.values()} == {torch.float32}
         with torch.no_grad(), casting:
@@ -282,13 +282,16 @@ class Modes:
             assert planner.matmul(x.double(), router.double()).dtype == torch.float64
             assert planner.embedding(x, arguments["expert_ids"].abs()).dtype == torch.float32
 
-    def test_compiles_whole_with_any_number_of_tokens(self, device, dtype):
-        torch.compiler.reset()
+    def test_compiles_whole_with_any_number_of_tokens(self, device):
+        def results(model, tokens):
+            arguments = model_arguments(device, torch.bfloat16, tokens)
+            out = model(**arguments)
+            return out, *torch.autograd.grad(out.sum(), [t for t in arguments.values() if t.requires_grad])
+
         compiled = torch.compile(small_model, fullgraph=True, dynamic=True, backend="aot_eager")
-        verify(compiled, self.reference, model_arguments(device, dtype), dtype)
-        more = model_arguments(device, dtype, tokens=61)
-        with torch.compiler.set_stance("fail_on_recompile"):
-            assert torch.equal(compiled(**more), small_model(**more))
+        for tokens, stance in (45, "default"), (61, "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                assert all(map(torch.equal, results(compiled, tokens), results(small_model, tokens)))
 
 
 class TrainingContract(Products, Experts, Embeddings, Modes):

@@ -37,22 +37,22 @@ def _widen(tensor):
     return tensor.detach().cpu().to(wide).requires_grad_(tensor.requires_grad)
 
 
-def assert_close(actual, expected, dtype, name="the result"):
+def assert_close(actual, expected, dtype, name="the result", layers=1):
     """Each element within a few roundings in `dtype`, of itself or of a typical element. Zeros are exact."""
     assert actual.shape == expected.shape, name
     actual, expected = _widen(actual).detach(), _widen(expected).detach()
-    unit = torch.finfo(dtype).eps * (3 if dtype.itemsize < 4 else 32)
+    unit = layers * torch.finfo(dtype).eps * (3 if dtype.itemsize < 4 else 32)
     nonzero = expected[expected != 0].abs()
     bound = unit * (expected.abs() + 2 * nonzero.square().mean().sqrt().nan_to_num())
     errors = (actual - expected).abs()
     assert (errors <= bound).all(), f"{name}: the error is up to {(errors / bound).max():.3g} times the bound"
 
 
-def verify(function, reference, arguments, dtype):
+def verify(function, reference, arguments, dtype, layers=1):
     """Both take the tensors in `arguments` as keywords. `dtype` is the narrowest type on the way."""
     wide = {name: _widen(tensor) for name, tensor in arguments.items()}
     out, expected = function(**arguments), reference(**wide)
-    assert_close(out, expected, dtype)
+    assert_close(out, expected, dtype, layers=layers)
     grad = normal(out.shape, out.dtype, out.device, scale=0.9).detach()
     names = [name for name, tensor in arguments.items() if tensor.requires_grad]
     gradients = torch.autograd.grad(out, [arguments[name] for name in names], grad)
@@ -61,7 +61,7 @@ def verify(function, reference, arguments, dtype):
     )
     for name, actual, true in zip(names, gradients, wanted, strict=True):
         narrowest = max(dtype, actual.dtype, key=lambda kind: torch.finfo(kind).eps)
-        assert_close(actual, true, narrowest, f"the gradient of {name}")
+        assert_close(actual, true, narrowest, f"the gradient of {name}", layers)
     return out, dict(zip(names, gradients, strict=True))
 
 
