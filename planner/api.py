@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from functools import lru_cache
 from typing import Any
 
@@ -124,7 +123,7 @@ def plan_grouped(
 
 def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> Any:
     """Takes the fields of Arguments and Options. torch.compile traces this as far as `_through_torch`."""
-    if "torch" in sys.modules and torch_is_watching() and needs_torch(*arguments):
+    if torch_is_watching() and needs_torch(*arguments):
         return _through_torch(arguments, options, stream)
     try:
         dispatcher = dispatcher_for(*options)

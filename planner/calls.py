@@ -240,7 +240,7 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
         name = "ends" if ends else "offsets"
         offsets, offsets_device = describer.locate(name, getattr(arguments, name))
         if offsets_device not in (None, HOST_INDEX):
-            describer.require_device(name, offsets_device)  # type: ignore[arg-type]
+            describer.require_device(name, offsets_device)
     elif not options.grouped and (ends or arguments.offsets is not None):
         raise InvalidProblemError("offsets or ends were given to a dense plan; plan_grouped takes them")
 

@@ -28,21 +28,24 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def _has_hardware() -> bool:
+    return os.path.exists("/dev/nvidiactl")
+
+
 @cache
 def gpu_count() -> int:
     """0 where there is no GPU. Where there is one that cannot be used, raises with the remedy."""
-    has_hardware = os.path.exists("/dev/nvidiactl")
     try:
         (status,) = api().cuInit(0)
     except (UnsupportedError, RuntimeError) as error:
-        if not has_hardware:
+        if not _has_hardware():
             return 0
         raise UnsupportedError(
             f"this machine has an NVIDIA GPU, but CUDA did not load: {error}. backend='host' works without it"
         ) from error
     if not status:
         return int(checked(api().cuDeviceGetCount()))
-    if status.name == "CUDA_ERROR_NO_DEVICE" or not has_hardware:
+    if status.name == "CUDA_ERROR_NO_DEVICE" or not _has_hardware():
         return 0
     raise UnsupportedError(
         f"the NVIDIA driver did not start ({status.name}): check nvidia-smi, and that this process was not "

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from planner import aliasing, arrays
 from planner.backends.base import Candidate
+from planner.calls import SLOTS, Arguments, C, members_of
 from planner.chooser import Choice
 from planner.launches import scratch_bytes
+from planner.layouts import Layout
 from planner.problem import Form, Problem
 from planner.validation import Checked
 
@@ -37,7 +42,7 @@ def headline(problem: Problem) -> str:
     return ", ".join([*parts, problem.activation] if problem.activation else parts)
 
 
-def explain(checked: Checked, choice: Choice, chosen: Candidate) -> str:
+def explain(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequence[str]) -> str:
     if not checked.needs_backend:
         return f"The result is empty or belongs to no group, so {chosen.backend.name} has nothing to compute."
     device = chosen.device
@@ -61,7 +66,26 @@ def explain(checked: Checked, choice: Choice, chosen: Candidate) -> str:
     lines.append(f"Winner: {chosen.backend.name} {chosen.config}, predicted {duration(chosen.seconds)}")
     lines.append(f"Accuracy: {chosen.guarantee}")
     lines.append(f"Workspace: {scratch_bytes(chosen):,} bytes")
-    offsets = checked.call.offsets
-    if offsets is not None and not checked.call.offsets_on_host and not offsets.is_contiguous:
-        lines.append("The boundaries are strided, so each call copies them.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *remarks])
+
+
+def copies(arguments: Arguments, checked: Checked) -> tuple[str, ...]:
+    """Remarks on what a call on these very arrays would copy, whichever route it took."""
+    call = checked.call
+    remarks = []
+    layouts: list[Layout | None] = []
+    addresses = []
+    for index, member in enumerate(members_of(arguments) if call.is_list else [arguments]):
+        for operand, value in enumerate(member[:SLOTS]):
+            library, layout = arrays.find_library(value), call.layouts[len(layouts)]
+            is_read = library and layout and not (operand == C and call.scalars[index].zero_beta)
+            if is_read and library and library.is_lazy(value):
+                name = call.name(len(layouts))
+                remarks.append(f"{name} is a conjugated or negated view, so a call copies it first.")
+            layouts.append(layout if is_read else None)
+            addresses.append(library.address(value) if library else 0)
+    for slot in sorted(aliasing.overwritten(layouts, addresses)):
+        remarks.append(f"out overlaps {call.name(slot)}, so a call on these arrays copies that first.")
+    if call.offsets is not None and not call.offsets_on_host and not call.offsets.is_contiguous:
+        remarks.append("The boundaries are strided, so a call copies them first.")
+    return tuple(remarks)

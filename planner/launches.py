@@ -240,13 +240,12 @@ class Launch:
         for slot in self._unread:
             addresses[slot] = 0
         for slot, layout in self._lazy:
-            with library.on_stream(self._index, stream):
-                resolved = library.resolved(values[slot], layout)
-            if resolved is not None:
+            if library.is_lazy(values[slot]):
                 if slot % SLOTS == OUT:
                     raise InvalidProblemError("out is a conjugated or negated view; give a plain tensor")
-                held.append(resolved)
-                addresses[slot] = library.address(resolved)
+                with library.on_stream(self._index, stream):
+                    held.append(library.resolved(values[slot], layout))
+                addresses[slot] = library.address(held[-1])
         if call.offsets is not None and self._device_offsets and not self._packed_offsets:
             owner = arrays.library_of(values[-1])
             with owner.on_stream(self._index, stream):

@@ -36,6 +36,7 @@ class Basis:
     numbers: _Numbers
     choice: Choice
     max_sms: int | None
+    remarks: tuple[str, ...]
 
 
 def make_plan(arguments: Arguments, options: Options, target: str | None, max_sms: int | None) -> Plan:
@@ -44,7 +45,8 @@ def make_plan(arguments: Arguments, options: Options, target: str | None, max_sm
     choice = placement.choices(checked, options, target, max_sms)
     numbers = _Numbers(*map(_numbers_in, (arguments.alpha, arguments.row_scale, arguments.beta)))
     options = options._replace(out_dtype=checked.problem.out.dtype)
-    return Plan(Basis(checked, options, numbers, choice, max_sms), choice.winner)
+    remarks = explanation.copies(arguments, checked)
+    return Plan(Basis(checked, options, numbers, choice, max_sms, remarks), choice.winner)
 
 
 def _numbers_in(value: Any) -> Any:
@@ -120,7 +122,8 @@ class Plan:
 
     def explain(self) -> str:
         """Each candidate with its predicted time or the reason that it cannot run, and the winner."""
-        return explanation.explain(self._basis.checked, self._basis.choice, self._candidate)
+        basis = self._basis
+        return explanation.explain(basis.checked, basis.choice, self._candidate, basis.remarks)
 
     def compile(self) -> Plan:
         """Put the plan's kernels in the disk cache now, with or without a GPU. Returns the plan."""

@@ -64,8 +64,8 @@ def _has_own_dispatch(tensor: Any) -> bool:
 
 def torch_is_watching() -> bool:
     """Whether torch.compile is tracing or autocast is on: a quick test to make before `needs_torch`."""
-    torch = sys.modules["torch"]
-    return torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled()
+    torch = sys.modules.get("torch")
+    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled())
 
 
 def needs_torch(*values: Any) -> bool:

@@ -83,6 +83,9 @@ class Library(ABC):
         """Whether an array of this layout can be conjugated or negated without its memory showing it."""
         return False
 
-    def resolved(self, array: Any, layout: Layout) -> Any | None:
-        """A copy of a lazy array's span with its true values; None if the array is not lazy."""
-        return None
+    def is_lazy(self, array: Any) -> bool:
+        return False
+
+    def resolved(self, array: Any, layout: Layout) -> Any:
+        """The span of an array, with its true values in memory."""
+        return array

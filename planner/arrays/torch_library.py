@@ -104,9 +104,10 @@ class TorchLibrary(Library):
         skips = layout.dtype in ("float16", "float32", "float64") and not any(s % 2 for s in layout.strides)
         return not layout.is_empty and (skips or layout.dtype in COMPLEX)
 
-    def resolved(self, array: Any, layout: Layout) -> Any | None:
-        if not (array.is_conj() or array.is_neg()):
-            return None
+    def is_lazy(self, array: Any) -> bool:
+        return array.is_conj() or array.is_neg()
+
+    def resolved(self, array: Any, layout: Layout) -> Any:
         span = array.detach().as_strided((layout.span[1] // ITEMSIZE[layout.dtype],), (1,))
         return self.empty(span.shape, layout.dtype, array.get_device()).copy_(span)
 

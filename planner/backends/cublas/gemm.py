@@ -9,12 +9,13 @@ from ctypes import addressof, create_string_buffer
 from functools import cache
 from typing import Any
 
-from dsl_kernels.elements import COMPLEX
+from dsl_kernels.elements import COMPLEX, ITEMSIZE
 from planner import driver
 from planner.arrays.cupy_library import import_cupy
 from planner.backends.cublas.routes import Route
 from planner.devices import Device
 from planner.errors import UnsupportedError
+from planner.problem import MAX_EXTENT, Problem
 
 # gemm(m, n, k, batch, a, b, product, alpha, beta, stream)
 Gemm = Callable[[int, int, int, int, int, int, int, Any, Any, int], None]
@@ -87,11 +88,12 @@ def _scalar_parts(dtype: str, alpha: Any, beta: Any) -> tuple[Any, ...]:
     return tuple([part * float("inf") if abs(part) > _FLOAT32_MAX else part for part in parts])
 
 
-def bind(way: Route, precision: str, device: Device) -> Gemm:
+def bind(problem: Problem, way: Route, device: Device) -> Gemm:
     """For the current GPU."""
     cublas, index = _bindings(), driver.current_index()
     handle_of(index)
-    compute, code = _ARITHMETIC.get(way.dtype, (_COMPUTE_TF32 if precision == "tf32" else _COMPUTE_32F, "f"))
+    single = _COMPUTE_TF32 if problem.precision == "tf32" else _COMPUTE_32F
+    compute, code = _ARITHMETIC.get(way.dtype, (single, "f"))
     scalars = struct.Struct(code * (4 if way.dtype in COMPLEX else 2))
     dtype, product_type = _DATA_TYPES[way.dtype], _DATA_TYPES[way.product_dtype]
     sm_target = device.sms if device.sms < device.total_sms else 0
@@ -141,4 +143,14 @@ def bind(way: Route, precision: str, device: Device) -> Gemm:
             if sm_target:
                 cublas.set_sm_count_target(handle, 0)
 
-    return gemm
+    matrices = ((way.a, way.dtype), (way.b, way.dtype), (way.product, way.product_dtype))
+    steps = [matrix.batch_stride * ITEMSIZE[dtype] for matrix, dtype in matrices]
+    most = max(1, MAX_EXTENT // max(1, *(matrix.batch_stride for matrix, _ in matrices)))
+
+    def gemm_in_parts(m: int, n: int, k: int, batch: int, *rest: Any) -> None:
+        """Keeps each call's offsets within 32 bits, which not all of cuBLAS's batched kernels go beyond."""
+        for start in range(0, batch, most):
+            moved = [address + start * step for address, step in zip(rest[:3], steps, strict=True)]
+            gemm(m, n, k, min(most, batch - start), *moved, *rest[3:])  # type: ignore[call-arg]
+
+    return gemm if problem.batch[-1] <= most else gemm_in_parts

@@ -10,6 +10,8 @@ from planner.problem import FULL_ALIGNMENT, MAX_EXTENT, Form, Operand, Problem
 
 _INT8_MULTIPLE = 16  # cuBLAS has int8 kernels for every shape only when the sizes are multiples of this
 _SCRATCH_ALIGNMENT = 256
+# Some of cuBLAS's kernels take offsets within a tile in 32 bits, and fault on lines much further apart.
+_SAFE_LEADING = 2**22
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -48,6 +50,10 @@ class Route:
         return _round_up(size, self.multiple)
 
 
+def _is_addressable(leading: int, lines: int) -> bool:
+    return leading <= _SAFE_LEADING or leading * lines <= MAX_EXTENT // 2
+
+
 def _in_place(operand: Operand, rows: int, columns: int) -> Matrix | None:
     """The operand as it lies, if cuBLAS can address it."""
     if operand.batch_stride < 0:
@@ -56,7 +62,11 @@ def _in_place(operand: Operand, rows: int, columns: int) -> Matrix | None:
     by_columns = (False, operand.row_stride, rows, operand.column_stride, columns)
     for row_major, step, length, leading, count in (by_rows, by_columns):
         leading = leading if count > 1 else length
-        if (step == 1 or length == 1) and length <= leading <= MAX_EXTENT:
+        if (
+            (step == 1 or length == 1)
+            and length <= leading <= MAX_EXTENT
+            and _is_addressable(leading, count - 1)
+        ):
             return Matrix(row_major, leading, operand.batch_stride)
     return None
 
@@ -101,6 +111,8 @@ def route(problem: Problem, device: Device) -> Route:
         # The int8 tensor cores need both operands aligned and contiguous along K.
         if own and (dtype != "int8" or (own.row_major == row_major and is_aligned(own, operand))):
             return own
+        if dtype != "int8" and not _is_addressable(*((columns, rows) if row_major else (rows, columns))):
+            row_major = columns <= rows
         leading = columns if row_major else rows
         if leading > 1 and as_type in HALF:
             leading = min(_round_up(leading, FULL_ALIGNMENT // ITEMSIZE[as_type]), MAX_EXTENT)

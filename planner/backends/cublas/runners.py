@@ -25,7 +25,7 @@ class _Product:
     def __init__(self, problem: Problem, way: Route, device: Device) -> None:
         self._problem, self._way = problem, way
         self._batch = problem.batch[-1]
-        self._gemm = gemm.bind(way, problem.precision, device)
+        self._gemm = gemm.bind(problem, way, device)
         self._copies = {
             name: Kernel(copy_options(getattr(problem, name).dtype, way.dtype))
             for name in "ab"
@@ -84,7 +84,7 @@ class _Product:
 def _dense(problem: Problem, way: Route, device: Device) -> Runner:
     m, n, k, batch = problem.m, problem.n, problem.k, problem.batch[-1]
     if k and not way.workspace and not problem.c:
-        multiply = gemm.bind(way, problem.precision, device)
+        multiply = gemm.bind(problem, way, device)
 
         def run_plain(a: int, b: int, out: int, *rest: Any) -> None:
             multiply(m, n, k, batch, a, b, out, rest[-3], 0.0, rest[-1])
@@ -123,7 +123,7 @@ def _ragged(problem: Problem, way: Route, device: Device) -> Runner:
         bounds = table.view(offsets).tolist()
         for group, (start, stop) in enumerate(pairwise(bounds)):
             if start < stop or form is Form.RAGGED_SUM:
-                m, n, k = (*sizes[:axis], stop - start, *sizes[axis + 1 :])
+                m, n, k = (stop - start if index == axis else size for index, size in enumerate(sizes))
                 moved = [
                     at + group * step[0] + start * step[1] for at, step in zip(addresses, steps, strict=True)
                 ]

@@ -1,0 +1,57 @@
+"""What the cublas route reads in place, and that its own kernel builds."""
+
+import pytest
+
+import planner
+from planner import Spec
+from planner.backends.cublas import elementwise
+
+
+def planned(a, b, **keywords):
+    return planner.plan(a, b, backend="cublas", target="h100", **keywords)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64", "complex128"])
+@pytest.mark.parametrize("strides", [(4096, 64, 1), (4096, 1, 64), (0, 67, 1)])
+def test_plain_products_are_one_call_with_no_scratch(dtype, strides):
+    x = Spec((3, 64, 64), dtype, strides)
+    plan = planned(x, x, c=x, alpha=2, beta=3, out=Spec((3, 64, 64), dtype, (4096, 1, 64)))
+    assert plan.workspace_size == 0 and plan.candidate.notes == ()
+
+
+@pytest.mark.parametrize("strides", [(128, 2), (-64, 1), (0, 1), (2**30, 1)])
+def test_an_operand_that_cublas_cannot_address_is_copied(strides):
+    plan = planned(Spec((64, 64), "float32", strides), Spec((64, 64), "float32"))
+    assert plan.candidate.notes == ("copies a",) and plan.workspace_size == 64 * 64 * 4
+
+
+def test_int8_is_read_in_place_only_along_k():
+    a = Spec((64, 64), "int8")
+    assert planned(a, Spec((64, 64), "int8", (1, 64))).workspace_size == 0
+    assert planned(a, a).candidate.notes == ("copies b",)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "addend", "out_dtype", "activation"),
+    [
+        ("bfloat16", "float16", "float8_e4m3fn", "swiglu"),
+        ("float64", "float8_e5m2", "bfloat16", "gelu"),
+        ("int8", "int32", "int32", "relu"),
+        ("complex64", "float32", "complex128", None),
+    ],
+)
+def test_the_epilogue_kernel_compiles_for_a_gpu_older_than_ours(dtype, addend, out_dtype, activation):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(
+            elementwise.source_text().encode(), b"elementwise.cu", 0, [], []
+        )
+    except RuntimeError:
+        pytest.skip("NVRTC is not installed")
+    x = Spec((64, 64), dtype)
+    plan = planned(x, x, c=Spec((64, 64), addend), out_dtype=out_dtype, activation=activation)
+    options = ["-arch=sm_75", *elementwise.epilogue_options(plan.problem, plan.problem.accumulator)]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    assert not status, log.decode()

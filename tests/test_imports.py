@@ -1,0 +1,62 @@
+"""Imports go one way, and nothing heavy loads before it is needed."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import planner
+
+ROOT = Path(__file__).parent.parent
+GPU_LIBRARIES = ["cupy", "cutlass", "cuda", "nvmath", "tvm_ffi", "torch"]
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def imported_packages(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            yield node.module.partition(".")[0]
+
+
+@pytest.mark.parametrize(
+    ("package", "above"), [("schedulers", {"dsl_kernels", "planner"}), ("dsl_kernels", {"planner"})]
+)
+def test_imports_go_one_way(package, above):
+    files = list((ROOT / package).rglob("*.py"))
+    assert files
+    assert [str(path) for path in files if above & set(imported_packages(path))] == []
+
+
+def test_no_module_shares_a_public_functions_name():
+    modules = {path.stem for path in (ROOT / "planner").iterdir()}
+    assert [name for name in planner.__all__ if name in modules and callable(getattr(planner, name))] == []
+
+
+def test_importing_and_planning_load_no_gpu_library():
+    loaded = python(
+        "import sys, planner\n"
+        "spec = planner.Spec((4096, 4096), 'bfloat16')\n"
+        "planner.plan(spec, spec, target='h100').explain()\n"
+        f"print([name for name in {GPU_LIBRARIES} if name in sys.modules])"
+    )
+    assert loaded.strip() == "[]"
+
+
+def test_the_host_and_named_targets_work_where_no_gpu_library_is_installed():
+    printed = python(
+        f"import sys; sys.modules.update(dict.fromkeys({GPU_LIBRARIES}))\n"
+        "import numpy as np, planner\n"
+        "print(planner.matmul(np.ones(3), np.ones(3)))\n"
+        "spec = planner.Spec((4096, 4096), 'float64')\n"
+        "print(planner.plan(spec, spec, target='h100').explain())"
+    )
+    assert printed.startswith("3.0\n") and "Winner" in printed
