@@ -70,9 +70,11 @@ class Matrix:
 
     def at(self, row: Any, col: Any) -> Int64:
         """An element's address."""
-        return (
-            self.address + Int64(row) * (self.row * self.itemsize) + Int64(col) * (self.col * self.itemsize)
-        )
+        return self.address + self.distance(row, col)
+
+    def distance(self, rows: Any, cols: Any) -> Int64:
+        """In bytes."""
+        return Int64(rows) * (self.row * self.itemsize) + Int64(cols) * (self.col * self.itemsize)
 
 
 class Group:

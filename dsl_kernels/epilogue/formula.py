@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, Uint32
+from cutlass import Boolean, Int32, Int64, Uint32
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.activations import activate
 from dsl_kernels.spec import EpilogueSpec
+
+Step = tuple[int, int]
 
 
 class Terms(NamedTuple):
@@ -47,18 +49,31 @@ class Formula:
         """The axis that a vector (alpha, row_scale or bias) lies along."""
         return "m" if (name == "row_scale") != self.spec.transposed else "n"
 
-    def fetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean) -> Any:
-        """Start reading a term's bits, which `value` turns into a number once they are needed."""
+    def fetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step = (0, 0)) -> Any:
+        """Start reading a term's bits, which `value` turns into a number once they are needed.
+
+        A constant `step` from (row, col) costs less address arithmetic than a changed row and column.
+        """
+        address, inside = self._locate(name, row, col, half, inside, step)
+        return ptx.load_bits(self.arrays[name].itemsize, address, inside)
+
+    def prefetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step) -> None:
+        """Bring a term into L2."""
+        ptx.asm("@$1 prefetch.global.L2 [$0];", inputs=self._locate(name, row, col, half, inside, step))
+
+    def _locate(
+        self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step
+    ) -> tuple[Int64, Boolean]:
         array = self.arrays[name]
-        address = array.at(row, col)
+        address = array.at(row, col) + array.distance(*step)
         if half and name != "row_scale":
             second = (self.second_half, 0) if self.spec.transposed else (0, self.second_half)
-            address += array.at(*second) - array.address
+            address += array.distance(*second)
         if name == "c":
             inside &= self.reads_c
         if self.listed:
             inside &= array.address != 0
-        return ptx.load_bits(array.itemsize, address, inside)
+        return address, inside
 
     def value(self, name: str, bits: Any) -> Any:
         array = self.arrays[name]

@@ -5,6 +5,7 @@ columns 2 * (l % 4) and the next. `accumulators[half][i][j]` is the four of row 
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import cutlass
@@ -18,6 +19,7 @@ from dsl_kernels.spec import EpilogueSpec
 from schedulers.tile import Tile
 
 _PLACES = [(0, 0), (0, 1), (8, 0), (8, 1)]  # A lane's four elements, from its first.
+_PREFETCH_BYTES = 64
 _DIRECT_BLOCKS = 4  # Column blocks whose reads of `c` are in flight together.
 
 Accumulators = Sequence[Sequence[Sequence[Sequence[Any]]]]
@@ -58,12 +60,14 @@ class FragmentEpilogue:
             if name != "c"
             for half in self.halves
         }
+        if spec.c:
+            self._prefetch_c(tile, row, col)
 
     def results(self, accumulators: Accumulators, i: int, blocks: range) -> list[list[Any]]:
         """The lane's four unrounded results for each of these column blocks of row block i."""
         places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in _PLACES] for j in blocks}
         c_bits = {
-            (half, r, c): self.formula.fetch("c", self.row + r, self.col + c, half, self._inside(r, c))
+            (half, r, c): self.formula.fetch("c", self.row, self.col, half, self._inside(r, c), (r, c))
             for j in (blocks if self.spec.c else ())
             for r, c in places[j]
             for half in self.halves
@@ -93,19 +97,32 @@ class FragmentEpilogue:
     def store_directly(self, accumulators: Accumulators) -> None:
         """Write the results from registers, with any strides and alignment."""
         out = self.group.matrix("out", self.spec.out)
-        first, row_step, col_step = out.at(self.row, self.col), out.row * out.itemsize, out.col * out.itemsize
+        first = out.at(self.row, self.col)
         for i, offset in enumerate(self.row_offsets):
             for start in range(0, self.columns // 8, _DIRECT_BLOCKS):
                 blocks = range(start, min(start + _DIRECT_BLOCKS, self.columns // 8))
                 for j, four in zip(blocks, self.results(accumulators, i, blocks), strict=True):
                     for (dr, dc), value in zip(_PLACES, four, strict=True):
                         r, c = offset + dr, 8 * j + dc
-                        numbers.store(
-                            out.dtype, first + row_step * r + col_step * c, value, self._inside(r, c)
-                        )
+                        numbers.store(out.dtype, first + out.distance(r, c), value, self._inside(r, c))
 
     def _inside(self, r: int, c: int) -> Boolean:
         return (self.rows_left > r) & (self.cols_left > c)
+
+    def _prefetch_c(self, tile: Tile, row: Int32, col: Int32) -> None:
+        """No registers are free to hold c early, but L2 can. It most likely lies along the caller's rows."""
+        span = _PREFETCH_BYTES // self.formula.arrays["c"].itemsize
+        if self.spec.transposed:
+            down, across, rows, stride = Int32(0), self.lane, range(0, 16, span), 32
+        else:
+            down, across, rows, stride = self.lane & 15, (self.lane >> 4) * span, range(1), 2 * span
+        rows_left = tile.row_end - row - down
+        cols_left = cutlass.min(tile.col_end - col, self.columns) - across
+        for half, offset, r, c in product(
+            self.halves, self.row_offsets, rows, range(0, self.columns, stride)
+        ):
+            inside = (rows_left > offset + r) & (cols_left > c)
+            self.formula.prefetch("c", row + down, col + across, half, inside, (offset + r, c))
 
     def _fetch_vector(self, name: str, half: int, col: Int32, cols_left: Int32) -> dict[int, Any]:
         """Along m a lane reads its own rows. Along n the warp shares the reads, 32 columns a register."""

@@ -18,7 +18,7 @@ MATH_GROUPS: Final = 2
 _CONTROL_BYTES: Final = 1024  # Barriers and the tile queue.
 _MAX_STAGES: Final = 24
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
-_MAX_ACCUMULATORS: Final = 208  # A thread's, which leaves registers for the epilogue.
+_MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class HopperConfig:
     pingpong: bool = False  # Each math warpgroup takes every other tile, and not half of each.
     narrowing: int = 0  # A tile short of n columns uses a narrower wgmma, in steps of this many.
     dynamic: bool = False  # Clusters draw tiles from a counter, which evens out tiles of unequal cost.
+    tweak: int = 0
 
     entry: ClassVar[str] = "dsl_kernels.hopper.kernel"
 
@@ -46,7 +47,7 @@ class HopperConfig:
         words = [f"{self.m}x{self.n}", "ping-pong" if self.pingpong else "cooperative"]
         words += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster > 1)
         words += [f"narrowing {self.narrowing}"] * bool(self.narrowing) + ["dynamic"] * self.dynamic
-        return " ".join(words)
+        return " ".join(words + [f"tweak {self.tweak}"] * bool(self.tweak))
 
 
 class Box(NamedTuple):
@@ -112,9 +113,10 @@ class SharedLayout:
         free = SHARED_BYTES - _CONTROL_BYTES
         staged = stores_by_tma(spec)
         self.stages = min((free - staged * MATH_GROUPS * 2 * _SMALL_BUFFER) // self.stage_bytes, _MAX_STAGES)
+        self.stages -= config.tweak >> 4
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
         self.buffer_bytes = _LARGE_BUFFER if spare >= 2 * _LARGE_BUFFER else _SMALL_BUFFER
-        self.buffers = min(spare // self.buffer_bytes, 4) if staged else 0  # For each math warpgroup.
+        self.buffers = min(spare // self.buffer_bytes, 8) if staged else 0  # For each math warpgroup.
         self.out_box = self._out_box(spec) if staged else None
 
         self.buffers_start = self.stages * self.stage_bytes

@@ -12,7 +12,7 @@ from dsl_kernels.hopper import wgmma
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
 from dsl_kernels.hopper.pipeline import Position
-from schedulers.tile import Tile
+from schedulers.tile import Tile, count_blocks
 
 
 class Mainloop:
@@ -58,41 +58,56 @@ class Mainloop:
     def _loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
         self.block.wait_for_turn(self.group)
         loop = self._promoting_loop if self.spec.a.dtype in FP8 else self._overlapping_loop
-        return loop(width, position, self.block.count_stages(tile))
+        return loop(width, position, tile)
 
     @cute.jit
-    def _overlapping_loop(self, width: int, position: Position, stages: Int32) -> list[Any]:
+    def _overlapping_loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
         """One stage's wgmmas run while the next stage's are issued."""
+        trims = (
+            self.spec.form == "ragged_k" and not self.config.tweak & 4
+        )  # Nearly every sum then ends inside a stage.
+        whole_stages = self.block.count_stages(tile) - int(trims)
         sums = self._blank(width)
         previous = position.slot
-        for number in range(stages, unroll=1):
+        for number in range(whole_stages, unroll=1):
             self.block.wait_for_stage(position)
-            sums = self._start_stage(sums, position.slot, number > 0)
+            sums = self._start(sums, position.slot, number > 0, 0, wgmma.STEPS)
             wgmma.wait_for_all_but_last()
             self.block.release_stage(previous, number > 0)
             previous = position.slot
             position = self.block.stages.next(position)
+        if cutlass.const_expr(trims):
+            depth = self.sides[0].depth
+            steps = count_blocks(tile.k_end - tile.k - whole_stages * depth, depth // wgmma.STEPS)
+            self.block.wait_for_stage(position)
+            for step in range(cutlass.max(steps, 1), unroll=1):
+                sums = self._start(sums, position.slot, whole_stages + step > 0, step, 1)
+                wgmma.wait_for_all_but_last()
+                self.block.release_stage(previous, (step == 0) & (whole_stages > 0))
+            previous = position.slot
         self.block.pass_turn(self.group)
         sums = wgmma.finish(sums)
         self.block.release_stage(previous, True)
         return sums
 
     @cute.jit
-    def _promoting_loop(self, width: int, position: Position, stages: Int32) -> list[Any]:
+    def _promoting_loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
         sums = [Float32(0)] * (len(self.lines) * width // 2)
-        for _number in range(stages, unroll=1):
+        for _number in range(self.block.count_stages(tile), unroll=1):
             self.block.wait_for_stage(position)
             sums = self._add_stage(sums, position.slot)
             position = self.block.stages.next(position)
         self.block.pass_turn(self.group)
         return sums
 
-    def _start_stage(self, sums: list[Any], slot: Int32, accumulate: Boolean) -> list[Any]:
+    def _start(
+        self, sums: list[Any], slot: Int32, accumulate: Boolean, first_step: Any, steps: int
+    ) -> list[Any]:
         wgmma.begin()
         started = []
         for line, own in zip(self.lines, self._by_block(sums), strict=True):
-            started += self._multiply(own, line, slot, accumulate)
+            started += self._multiply(own, line, slot, accumulate, first_step, steps)
         wgmma.commit()
         return started
 
@@ -112,10 +127,20 @@ class Mainloop:
             ]
         return added
 
-    def _multiply(self, sums: list[Any], line: int, slot: Int32, accumulate: Boolean) -> list[Any]:
-        offset = slot * (self.block.layout.stage_bytes // 16)
-        a = self.a + offset + line * LINE_BYTES // 16
-        return wgmma.multiply(self.spec, self.sides, sums, a, self.b + offset, accumulate)
+    def _multiply(
+        self,
+        sums: list[Any],
+        line: int,
+        slot: Int32,
+        accumulate: Boolean,
+        first_step: Any = 0,
+        steps: int = wgmma.STEPS,
+    ) -> list[Any]:
+        stage = slot * (self.block.layout.stage_bytes // 16)
+        a, b = (stage + first_step * wgmma.step_distance(side) for side in self.sides)
+        return wgmma.multiply(
+            self.spec, self.sides, sums, self.a + a + line * LINE_BYTES // 16, self.b + b, accumulate, steps
+        )
 
     def _by_block(self, sums: list[Any]) -> list[list[Any]]:
         return _pieces(sums, len(sums) // len(self.lines))

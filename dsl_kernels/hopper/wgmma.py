@@ -31,6 +31,11 @@ def descriptor(shared: Int32) -> Int32:
     return ((shared & 0x3FFFF) >> 4) | _DESCRIPTOR_LOW
 
 
+def step_distance(side: Side) -> int:
+    """What moves a descriptor one instruction along k."""
+    return (LINE_BYTES if side.k_major else side.depth * LINE_BYTES) // STEPS // 16
+
+
 def multiply(
     spec: GemmSpec,
     sides: tuple[Side, Side],
@@ -51,8 +56,7 @@ def multiply(
     lines = ["{ .reg .b32 low; .reg .b64 a, b;"]
     for step in range(steps):
         for place, (name, side) in enumerate(zip("ab", sides, strict=True)):
-            step_bytes = (LINE_BYTES if side.k_major else side.depth * LINE_BYTES) // STEPS
-            lines.append(f"add.s32 low, ${count + place}, {step * step_bytes // 16};")
+            lines.append(f"add.s32 low, ${count + place}, {step * step_distance(side)};")
             lines.append(f"mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};")
         keep = "1" if step else f"${count + 2}"
         lines.append(

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.arrays import Layout
+from planner.backends.cutlass.gathering import gathering_candidates
+from tests.support.arrays import Layout, put
 from tests.support.calls import Call
 from tests.support.elements import Values
 
@@ -72,3 +73,27 @@ def test_every_candidate_is_right(scenario, shard):
     for candidate in plan.candidates[shard::SHARDS]:
         checked.reset()
         checked.verify(plan.with_candidate(candidate))
+
+
+@pytest.mark.parametrize(
+    ("layout", "activation"), [pytest.param(COLUMNS, None, marks=pytest.mark.sanitize), (ROWS, "swiglu")]
+)
+def test_every_gathering_candidate_is_right(layout, activation):
+    draw = Values().small_integers
+    tokens, weights = draw((97, 392)), draw((len(SIZES), 392, 400))
+    index = np.random.default_rng(0).integers(0, len(tokens), TOTAL, np.int32)
+    extra = {"activation": activation, "alpha": 0.125} if activation else {}
+    checked = call(tokens[index], weights, (ROWS, layout), offsets=OFFSETS, **extra)
+    plan = checked.plan("cutlass", max_sms=FEW_SMS)
+    candidates = gathering_candidates(plan.problem, plan.candidate.device)
+    assert candidates
+    checked.verify(plan)
+    arrays = checked.arguments
+    sources = [put("cupy", tokens, ROWS), arrays["b"], arrays["out"], arrays["offsets"], put("cupy", index)]
+    a, b, out, offsets, rows = (array.data.ptr for array in sources)
+    for candidate in candidates:
+        checked.reset()
+        workspace = put("cupy", np.ones(candidate.workspace + 1, np.uint8))
+        run = candidate.backend.build(candidate)
+        run(a, b, out, 0, 0, 0, 0, offsets, workspace.data.ptr, extra.get("alpha", 1.0), 1.0, 0, rows)
+        checked.check()
