@@ -103,10 +103,10 @@ def test_normal_data_takes_the_count_that_plans_predict(dtype, moduli):
 def stated_bound(plan, a, b):
     """The guarantee's own words, in units of u (|A||B|)."""
     text, k = plan.guarantee.bound, a.shape[1]
-    if match := re.search(r"2\^-([\d.]+) \(1 \+ 2\^-14 sqrt", text):
+    if match := re.search(r"2\^-([\d.]+) \(1 \+ 2\^-13 sqrt", text):
         one, two = ((np.linalg.norm(a, p, axis=1), np.linalg.norm(b, p, axis=0)) for p in (1, 2))
         norms = np.outer(two[0], one[1]) + np.outer(one[0], two[1])
-        bound = 2 ** -float(match[1]) * (1 + 2**-14 * math.sqrt(k)) * norms
+        bound = 2 ** -float(match[1]) * (1 + 2**-13 * math.sqrt(k)) * norms
     else:
         factor, bits = map(int, re.search(r"(\d+) K 2\^-(\d+) max", text).groups())
         bound = factor * k * 2.0**-bits * np.outer(abs(a).max(axis=1), abs(b).max(axis=0))

@@ -84,7 +84,7 @@ class Summary(NamedTuple):
 
 
 class Overlap(NamedTuple):
-    """Maxima over the nonzero elements of Q, a bfloat16 product of the scaled magnitudes. Logarithms again."""
+    """Logarithms of maxima over the nonzero elements of Q, a bfloat16 product of the scaled magnitudes."""
 
     ratio: int = 0  # the larger of |a|_2 |b|_1 and |a|_1 |b|_2, over Q
     smallness: int = 0  # 1 / Q
@@ -133,7 +133,7 @@ class Basis:
 
     @cached_property
     def bits(self) -> float:
-        """log2 of the largest norm of a scaled row. The 2% to spare cover rounding, there and in the quotient."""
+        """log2 of the largest norm of a scaled row. The spare 2% cover rounding, there and in quotients."""
         return log2(0.49 * self.product) / 2
 
     @cached_property
@@ -160,8 +160,8 @@ class Basis:
     def table(self) -> tuple[object, ...]:
         """The weights as the kernel takes them: a `residues.Table`.
 
-        It reads each residue plus 128 as a multiple of the least subnormal, 2^-1074. So the weights are scaled
-        up as far as they can be, and the sums start from minus the share of those 128s.
+        It reads each residue plus 128 as a multiple of the least subnormal, 2^-1074. So the weights are
+        scaled up as far as they can be, and the sums start from minus the share of those 128s.
         """
 
         def row(limbs: Iterable[int], exponent: int) -> tuple[float, ...]:
@@ -224,7 +224,7 @@ class Slicing:
 
     @property
     def rescales(self) -> bool:
-        """Whether each slice takes its weight from what is left of the row, rather than from the slice before."""
+        """Whether a slice takes its weight from what is left of the row, and not from the slice before."""
         return self.variant == "rn"
 
     @property

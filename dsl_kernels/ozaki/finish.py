@@ -30,7 +30,7 @@ def blocks_of(block: Block) -> Int64:
 
 
 def finish(spec: FinishSpec, block: Block, scalars: Scalars, recombine: Callable[..., list[Value]]) -> None:
-    """The body of a kernel. `recombine(thread, a, half, row_level, column_levels)` gives a thread's products."""
+    """A kernel's body. `recombine(thread, a, half, row_level, column_levels)` gives a thread's products."""
     thread = tiles.ProductThread(block.a.source, block.first.b.source)
     halves = []
     for half in (block.first, block.second)[: 2 if spec.gated else 1]:
@@ -101,7 +101,7 @@ def _linear(spec: FinishSpec, arrays: Arrays, scalars: Scalars, value: Value, el
 def _repaired(
     values: list[Value], thread: Any, a: Source, b: Source, row_level: Int32, column_levels: list[Int32]
 ) -> list[Value]:
-    """Where a row or column holds NaN or Inf, its planes are meaningless: such elements are summed natively."""
+    """Where a row or column holds NaN or Inf, its planes are meaningless: those elements sum natively."""
     width = len(values[0])
     flat = [part for value in values for part in value]
     row = a.address + thread.entry * a.entry_step + thread.row * a.row_step

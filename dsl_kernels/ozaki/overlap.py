@@ -1,4 +1,4 @@
-"""A lower bound on |A||B| for sparse or wide data: bfloat16 magnitudes, and the worst element of their product."""
+"""A lower bound on |A||B| for sparse or wide data: bfloat16 magnitudes, and their product's worst element."""
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -20,7 +20,7 @@ def launch_split(
 
 
 def _magnitude(parts: list[Float64], top: Int32) -> Int32:
-    """The larger part, scaled and rounded down to bfloat16. Tiny ones are raised, so that only 0 becomes 0."""
+    """The larger part, scaled and rounded down to bfloat16. Tiny ones are raised: only 0 becomes 0."""
     key = largest([key_of(part) for part in parts])
     log = Int32(key >> (KEY_BITS - 7)) - ((top + 1) << 7)
     return ptx.select(key != 0, largest([log, SMALLEST_MAGNITUDE << 7]) + (127 << 7), 0)

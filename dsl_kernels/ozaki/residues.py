@@ -52,7 +52,7 @@ Weights = NamedTuple("Weights", [(f"row{index}", Limbs) for index in range(TABLE
 class Table(NamedTuple):
     """See `constants.Basis.table`."""
 
-    count: int
+    moduli: int
     budget: int
     inverse: Float64
     period: Limbs
@@ -69,7 +69,7 @@ def _shift(budget: Int64, level: Int32) -> Int32:
 def launch_moduli(
     is_complex: cutlass.Constexpr, table: Int64, planes: Int64, size: Int64, stream: CUstream
 ) -> None:
-    """Fill `size` int32 with each plane's modulus, again and again: the GEMM takes one for each batch entry."""
+    """Fill `size` int32 with each plane's modulus, over and over: the GEMM reads one per batch entry."""
     kernel = _write_moduli(is_complex, table, planes, size)
     tiles.launch_blocks(kernel, tiles.count_of(size, tiles.THREADS), stream)
 
@@ -99,7 +99,7 @@ def launch_split(
 
 def _signed_bytes(x: Float64, wide: bool) -> list[Int32]:
     """The nearest integer, as words of base 256 digits from -128 to 127."""
-    # Adding 128 to every digit makes them the sum's plain bytes, and flipping their top bits takes it off again.
+    # Adding 128 to every digit makes them the sum's plain bytes, and flipping their top bits undoes it.
     upper = fma(x, 2.0**-32, ROUNDER)
     lower = add(fma(subtract(upper, ROUNDER), -(2.0**32), x), ROUNDER + _SIGN_BITS)
     rounder_bits = Float64(ROUNDER).bitcast(Int64)
@@ -119,8 +119,8 @@ def _congruent(words: Sequence[Int32], factor: int, modulus: int, start: Any) ->
 
 def _reduced(x: Int32, modulus: int) -> Int32:
     """The symmetric residue of x, which lies in 0..2^20, in the low byte."""
-    # Read as a float32, x is subnormal, and so the product rounds to the nearest integer. It errs by too little
-    # to cross a half, which no quotient by an odd modulus comes closer to than 1 / (2 modulus).
+    # Read as a float32, x is subnormal, and so the product rounds to the nearest integer. It errs by too
+    # little to cross a half, which no quotient by an odd modulus comes closer to than 1 / (2 modulus).
     quotient = ptx.compute("mul.rn.f32", Float32, x.bitcast(Float32), Float32(1 / modulus))
     return x - quotient.bitcast(Int32) * modulus
 
@@ -189,7 +189,7 @@ def _recombine(
     for plane in range(most * parts):
         planes.append([Uint32(word) ^ Uint32(_SIGN_BITS) for word in tiles.load_words(address, 2)])
         # Beyond the count the last plane is read again, and weighs nothing. Predicates would cost registers.
-        more = (plane + 1) // parts < FEWEST_MODULI or Int32(table.count) > (plane + 1) // parts
+        more = (plane + 1) // parts < FEWEST_MODULI or Int32(table.moduli) > (plane + 1) // parts
         address += ptx.select(more, half.products.plane_step, 0)
 
     row_exponent = -TABLE_SCALE - _shift(table.budget, row_level)
@@ -203,7 +203,7 @@ def _recombine(
 
 
 def _term(spec: SplitSpec, part: int, words: list[Uint32], index: int, byte: int) -> Float64:
-    """A modulus's residue as `Basis.table` wants it: raised above zero and subnormal, which takes no conversion."""
+    """A residue as `Basis.table` wants it: raised above zero and subnormal, which takes no conversion."""
     if not spec.is_complex:
         return from_words(ptx.compute("prmt.b32", Int32, words[index], 0, 0x4440 + byte), 0)
     pair = ptx.compute("prmt.b32", Int32, words[2 * index], words[2 * index + 1], 0x40 + 0x11 * byte)
@@ -211,10 +211,10 @@ def _term(spec: SplitSpec, part: int, words: list[Uint32], index: int, byte: int
 
 
 def _integers(spec: SplitSpec, table: Table, part: int, words: list[Uint32]) -> list[Float64]:
-    """The four integers whose residues the planes' words hold, times 2^TABLE_SCALE. Limbs are summed exactly."""
+    """The four integers whose residues the words hold, times 2^TABLE_SCALE. Limbs are summed exactly."""
     sums = [list((table.real_start, table.imag_start)[part])[: 4 if spec.wide else 3] for _ in range(4)]
     for index in range(most_moduli(spec.is_complex, spec.wide)):
-        weight = table.weights[part * (TABLE_ROWS // 2) + index]
+        weight: Limbs = table.weights[part * (TABLE_ROWS // 2) + index]
         for byte in range(4):
             sums[byte] = _add_multiple(sums[byte], _term(spec, part, words, index, byte), weight)
     periods = [subtract(ROUNDER, fma(_from_limbs(limbs), table.inverse, ROUNDER)) for limbs in sums]

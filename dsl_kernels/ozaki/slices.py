@@ -31,7 +31,7 @@ _FRACTION = 2**52 - 1
 class Rule(NamedTuple):
     """The numbers of a `constants.Slicing`."""
 
-    count: int
+    slices: int
     width: int
     rounds: int
     rescales: int
@@ -40,7 +40,7 @@ class Rule(NamedTuple):
 
 def _exponents_of(side: Side, rule: Rule, entry: Int64, row: Int64) -> Int64:
     """The address of the exponents of a row's weights."""
-    return side.exponents + (entry * side.source.rows + row) * rule.count * 4
+    return side.exponents + (entry * side.source.rows + row) * rule.slices * 4
 
 
 def _digit(x: Float64, rule: Rule) -> Float64:
@@ -74,7 +74,7 @@ def _find_exponents(side: Side, rule: Rule) -> None:
     first = source.address + entry * source.entry_step + row * source.row_step
     exponents = _exponents_of(side, rule, entry, row)
     exponent = Int32(0)
-    for index in cutlass.range(Int32(rule.count), unroll=1):
+    for index in cutlass.range(Int32(rule.slices), unroll=1):
         searches = inside & ((index == 0) | (rule.rescales != 0))
         peak = Int64(0)
         for term in cutlass.range(lane, ptx.select(searches, Int32(source.k), 0), LANES, unroll=4):
@@ -113,7 +113,7 @@ def _split(side: Side, planes: Planes, abreast: Int64, rule: Rule) -> None:
     exponents, inside = _exponents_of(side, rule, thread.entry, thread.row), thread.inside
     first = thread.destination(planes)
     before = Int32(0)
-    for index in cutlass.range(Int32(rule.count), unroll=1):
+    for index in cutlass.range(Int32(rule.slices), unroll=1):
         exponent = ptx.load_bits(4, exponents + Int64(index) * 4, inside)
         rests = _peel(rests, before - exponent, first + Int64(index) * planes.plane_step, rule)
         before = exponent
@@ -164,7 +164,7 @@ def _sum_groups(
     """In the order of `Slicing.groups`, keeping each addition's rounding error."""
     leading = _pair_exponents(row, columns, inside, 0, 0)
     totals, lost = [Float64(0) for _ in range(COLUMNS)], [Float64(0) for _ in range(COLUMNS)]
-    for diagonal in cutlass.range(Int32(rule.count), unroll=1):
+    for diagonal in cutlass.range(Int32(rule.slices), unroll=1):
         for first in cutlass.range(0, diagonal + 1, Int32(rule.pairs_per_group), unroll=1):
             sums = tiles.load_words(address, 4) + tiles.load_words(address + 16, 4)
             exponents = _pair_exponents(row, columns, inside, first, diagonal - first)

@@ -31,7 +31,7 @@ from dsl_kernels.ozaki.constants import (
 from dsl_kernels.ozaki.specs import RECORD_FIELDS, SEGMENT_BYTES, Records, Source
 from dsl_kernels.ozaki.tiles import LANES, ROWS, count_of, runs_of
 
-# A segment's first word holds its count of nonzeros, and above that its top exponent with a bit for NaN below.
+# A segment's first word holds, from low to high: its count of nonzeros, a bit for NaN, its top exponent.
 _COUNT_BITS = 16
 _INFINITE_TOP = INFINITE_KEY >> KEY_BITS
 

@@ -42,7 +42,7 @@ def _usual(schemes: tuple[Scheme, ...]) -> Scheme:
 def _fixed_bound(scheme: Scheme) -> str:
     if isinstance(scheme, Basis):
         bits = int(10 * (scheme.bits - 0.5 * scheme.is_complex - 0.1)) / 10
-        return f"2^-{bits} (1 + 2^-14 sqrt(K)) (|a|_2 |b|_1 + |a|_1 |b|_2) + 3 u (|A||B|)"
+        return f"2^-{bits} (1 + 2^-13 sqrt(K)) (|a|_2 |b|_1 + |a|_1 |b|_2) + 3 u (|A||B|)"
     factor = (scheme.count + 1) * (4 if scheme.rounds else 16)
     return f"{factor} K 2^-{scheme.width * scheme.count} max|a| max|b| + 3 u (|A||B|)"
 
@@ -138,7 +138,7 @@ def _native(problem: Problem, device: Device) -> Candidate | None:
 
 
 def _worth_trying(job: Job, usual: Scheme, native_seconds: float) -> tuple[tuple[Scheme, ...], bool]:
-    """The schemes that beat a native product, and whether the product of the magnitudes is cheap beside it."""
+    """The schemes that beat a native product, and whether the magnitudes' product is cheap beside it."""
     schemes = tuple(
         scheme
         for scheme in job.schemes

@@ -17,6 +17,8 @@ _LAUNCH_SECONDS = 8e-6  # with the host's share, which short kernels cannot hide
 # The share of the int8 peak that the GEMM reaches. The portable one lacks Blackwell's instructions.
 _EFFICIENCY = {9: 0.75, 10: 0.2}
 _PORTABLE_EFFICIENCY = 0.6
+# The GEMM's epilogue takes as long as this many more terms would: when it writes, and when it adds.
+_WRITING_TERMS, _ADDING_TERMS = 256, 1536
 
 
 class Extent(NamedTuple):
@@ -36,18 +38,19 @@ class Footprint(NamedTuple):
     product_bytes: int  # for each element of the result
     row_bytes: int  # for each row of an operand
     gemms: int  # in int8 products of the whole size
+    sums: int  # that the GEMM writes for each element of the result
     launches: int  # of the GEMM
     float64_steps: int  # for each element of the result
 
 
-MAGNITUDES = Footprint(planes=2, product_bytes=4, row_bytes=0, gemms=2, launches=1, float64_steps=1)
+MAGNITUDES = Footprint(planes=2, product_bytes=4, row_bytes=0, gemms=2, sums=1, launches=1, float64_steps=1)
 
 
 def footprint_of(scheme: Scheme) -> Footprint:
     if isinstance(scheme, Basis):
-        return Footprint(scheme.planes, scheme.planes, 0, scheme.planes, 1, 4 * scheme.planes)
+        return Footprint(scheme.planes, scheme.planes, 0, scheme.planes, scheme.planes, 1, 4 * scheme.planes)
     groups, pairs = len(scheme.groups), scheme.count * (scheme.count + 1) // 2
-    return Footprint(scheme.count, 4 * groups, 4 * scheme.count, pairs, groups, 10 * groups)
+    return Footprint(scheme.count, 4 * groups, 4 * scheme.count, pairs, groups, groups, 10 * groups)
 
 
 def parts_in(size: int, part: int) -> int:
@@ -90,7 +93,8 @@ def seconds(whole: Extent, block: Extent, footprint: Footprint, itemsize: int, d
     rate = device.rates.int8 * _EFFICIENCY.get(device.capability[0], _PORTABLE_EFFICIENCY)
     plane_traffic = (m * n_parts + n * m_parts) * k * footprint.gemms
     plane_traffic += m * n * footprint.product_bytes * (2 * k_parts - 1)
-    multiplying = max(2 * footprint.gemms * m * n * k / rate, cost.memory_seconds(plane_traffic, device))
+    terms = footprint.gemms * k + footprint.sums * (_WRITING_TERMS + (k_parts - 1) * _ADDING_TERMS)
+    multiplying = max(2 * m * n * terms / rate, cost.memory_seconds(plane_traffic, device))
     splitting = cost.memory_seconds((m * a_splits + n * b_splits) * k * (itemsize + footprint.planes), device)
     finishing = max(
         cost.memory_seconds(m * n * (itemsize + footprint.product_bytes), device),

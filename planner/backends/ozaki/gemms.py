@@ -77,7 +77,7 @@ def multiply(
     moduli: int,
     stream: int,
 ) -> None:
-    """out = a @ b.T, or out += a @ b.T, for a `shape` of (batches, m, n, k) and in chunks that int32 can sum."""
+    """out = a @ b.T, or out += a @ b.T, in chunks that int32 can sum. `shape` is (batches, m, n, k)."""
     batches, m, n, k = shape
     chunk, size = padded(parts_in(k, parts_in(k, MAX_DEPTH))), ITEMSIZE[_TYPES[kind][0]]
     layouts = [Planes(0, *planes[1:]) for planes in (a, b, out)]

@@ -78,7 +78,7 @@ def _transposed(operand: Operand) -> Operand:
 
 class Job:
     def __init__(self, problem: Problem, device: Device, schemes: tuple[Scheme, ...], overlaps: bool) -> None:
-        """`schemes` are those that may run, cheapest first. `overlaps` says whether the magnitudes' product may."""
+        """`schemes` may run, cheapest first; so may the product of the magnitudes, if `overlaps`."""
         # The last pass writes along rows. The CRT scheme gives the same bits for the transposed product.
         down_columns = 0 < abs(problem.out.row_stride) < abs(problem.out.column_stride)
         self.swapped = down_columns and not problem.gated and isinstance(schemes[0], Basis)
@@ -99,8 +99,10 @@ class Job:
     @cached_property
     def epilogue(self) -> FinishSpec:
         problem = self.problem
-        dtypes = [operand.dtype if operand else None for operand in problem.operands[3:]]
-        return FinishSpec(SplitSpec("residues"), problem.out.dtype, *dtypes, activation=problem.activation)
+        c, bias, alpha, row_scale = (operand.dtype if operand else None for operand in problem.operands[3:])
+        return FinishSpec(
+            SplitSpec("residues"), problem.out.dtype, c, bias, alpha, row_scale, problem.activation
+        )
 
     @cached_property
     def limit(self) -> int:

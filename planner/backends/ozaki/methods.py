@@ -20,7 +20,7 @@ from planner.devices import Device
 
 
 def abreast(source: Source, interleaved: int) -> int:
-    """See `tiles.OperandThread`. `interleaved` is the best value where rows lie closer together than terms."""
+    """See `tiles.OperandThread`. `interleaved` is the best value where rows lie closer than terms."""
     return interleaved if 0 < abs(source.row_step) < abs(source.k_step) else 0
 
 
@@ -49,7 +49,7 @@ class Method(ABC):
         return {name: jit.load(kernel) for name, kernel in self.own_kernels().items()}
 
     def planes(self, address: int, rows: int, k: int) -> Planes:
-        """Where an operand's planes lie. Here they follow each other within a row, which makes one long sum."""
+        """Where an operand's planes lie. Here they follow each other in a row, making one long sum."""
         row = self.footprint.planes * k
         return Planes(address, rows * row, k, row)
 

@@ -101,8 +101,8 @@ def is_on_gpu(operand: Prepared) -> bool:
 def prepare(x: Any, side: Literal["a", "b"]) -> Prepared:
     """A snapshot of `x` that serves as operand `side` of `matmul` and of plans, on every route.
 
-    Later changes to `x` do not reach it. On a GPU, the first product by the CRT scheme leaves its residues with
-    the snapshot, and later products with the same count of moduli reuse them.
+    Later changes to `x` do not reach it. On a GPU, the first product by the CRT scheme leaves its residues
+    with the snapshot, and later products with the same count of moduli reuse them.
     """
     if not isinstance(side, str) or side not in ("a", "b"):
         raise InvalidProblemError(f'side is {side!r}; give "a" for the left operand or "b" for the right')

@@ -74,9 +74,9 @@ def _by_residues(
 
     result = np.empty((len(a), len(b)), a.dtype)
     period = np.array(basis.limbs_of(basis.product), np.float64)
-    for part, limbs in zip(parts_of(result), sums, strict=True):
+    for out, limbs in zip(parts_of(result), sums, strict=True):
         limbs -= np.multiply.outer(period, np.rint(_from_limbs(limbs) / float(basis.product)))
-        np.ldexp(_from_limbs(limbs), -np.add.outer(a_shifts, b_shifts), out=part)
+        np.ldexp(_from_limbs(limbs), -np.add.outer(a_shifts, b_shifts), out=out)
     return result
 
 

@@ -37,8 +37,8 @@ _Pair = tuple[Prepared | None, Prepared | None]
 
 def _refusal(choice: Choice) -> UnsupportedError:
     return UnsupportedError(
-        f'backend "ozaki" cannot keep its promised accuracy: {choice.reason}. Use backend="auto", which takes '
-        "native float64 then, or fix the count, as in Ozaki(moduli=16)"
+        f'backend "ozaki" cannot keep its promised accuracy: {choice.reason}. Use backend="auto", which '
+        "takes native float64 then, or fix the count, as in Ozaki(moduli=16)"
     )
 
 
@@ -107,7 +107,8 @@ class DeviceRunner:
 
     def with_prepared(self, a: Prepared | None, b: Prepared | None) -> Runner:
         """The runner for a call whose operands are these snapshots."""
-        return partial(self._run, tuple(x if x is not None and is_on_gpu(x) else None for x in (a, b)))
+        a, b = (x if x is not None and is_on_gpu(x) else None for x in (a, b))
+        return partial(self._run, (a, b))
 
     def _run(self, prepared: _Pair, *arguments: Any) -> dict[str, Any]:
         if self._automatic and driver.is_capturing(arguments[-1]):
@@ -169,7 +170,7 @@ class DeviceRunner:
     def _records(
         self, which: int, loan: Loan, prepared: Prepared | None, address: int, workspace: int, stream: int
     ) -> int:
-        """Measure operand 0 or 1. Its summary goes to the workspace, and the address of its records is returned."""
+        """Measure operand 0 or 1, and return the address of its records. Its summary is in the workspace."""
         job = self._job
         rows, summary = (job.a, job.b)[which], workspace + which * SUMMARY_BYTES
 
