@@ -5,15 +5,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from math import gcd, prod
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of bfloat16 and fp8)
 import numpy as np
 
-from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.elements import FP8, ITEMSIZE
 from planner.errors import InvalidProblemError
 from planner.problem import FULL_ALIGNMENT
 
@@ -30,6 +29,15 @@ def dtype_name(dtype: Any, argument: str = "dtype") -> str:
         return np.dtype(dtype).name
     except (TypeError, ValueError):
         raise InvalidProblemError(f"{argument} is {dtype!r}; give a type such as 'float32'") from None
+
+
+@cache
+def numpy_dtype(name: str) -> np.dtype:
+    if name == "bfloat16" or name in FP8:
+        import ml_dtypes  # takes most of a second, which only those who need it should pay
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -110,17 +118,19 @@ class Layout(NamedTuple):
 
     def view(self, address: int) -> np.ndarray:
         """A NumPy array over the memory at `address`, which it does not own."""
-        dtype = np.dtype(self.dtype)
-        if self.is_empty:
-            return np.empty(self.shape, dtype)
+        dtype = numpy_dtype(self.dtype)
+        return np.empty(self.shape, dtype) if self.is_empty else self.untyped_view(address).view(dtype)
+
+    def untyped_view(self, address: int) -> np.ndarray:
+        itemsize = ITEMSIZE[self.dtype]
         interface = {
             "version": 3,
             "data": (address, False),
-            "typestr": f"|V{dtype.itemsize}",
+            "typestr": f"|V{itemsize}",
             "shape": self.shape,
-            "strides": tuple(stride * dtype.itemsize for stride in self.strides),
+            "strides": tuple(stride * itemsize for stride in self.strides),
         }
-        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 # NumPy's overlap solver looks only at addresses, so it can be asked about memory that is not there.
@@ -137,14 +147,14 @@ def _shares_memory(first: np.ndarray, second: np.ndarray) -> bool:
 @lru_cache(maxsize=4096)
 def overlaps(first: Layout, second: Layout, distance: int) -> bool:
     """Whether two arrays share a byte when the second starts `distance` bytes after the first."""
-    return _shares_memory(first.view(_ANYWHERE), second.view(_ANYWHERE + distance))
+    return _shares_memory(first.untyped_view(_ANYWHERE), second.untyped_view(_ANYWHERE + distance))
 
 
 def overlaps_itself(layout: Layout) -> bool:
     if layout.is_empty or layout.is_contiguous:
         return False
     # Two indices that meet first differ on some axis, and shifting both moves one of them to 0 there.
-    view = layout.view(_ANYWHERE)
+    view = layout.untyped_view(_ANYWHERE)
     for _ in layout.shape:
         if _shares_memory(view[:1], view[1:]):
             return True

@@ -13,7 +13,7 @@ from planner.backends.base import Candidate
 from planner.calls import OUT, SLOTS
 from planner.errors import UnsupportedError
 from planner.launches import Launch
-from planner.layouts import Layout
+from planner.layouts import Layout, numpy_dtype
 from planner.validation import Checked
 
 
@@ -70,7 +70,9 @@ class UploadingLaunch:
     def _fetch(self, slot: int, out: np.ndarray | None, address: int, stream: int) -> np.ndarray:
         layout: Layout = self._on_gpu.layouts[slot]  # type: ignore[assignment]
         result = (
-            out if out is not None and self._keeps_strides(slot) else np.empty(layout.shape, layout.dtype)
+            out
+            if out is not None and self._keeps_strides(slot)
+            else np.empty(layout.shape, numpy_dtype(layout.dtype))
         )
         if not layout.is_empty:
             driver.copy(result.ctypes.data, address, layout.span[1], stream)

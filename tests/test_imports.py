@@ -46,7 +46,7 @@ def test_importing_and_planning_load_no_gpu_library():
         "import sys, planner\n"
         "spec = planner.Spec((4096, 4096), 'bfloat16')\n"
         "planner.plan(spec, spec, target='h100').explain()\n"
-        f"print([name for name in {GPU_LIBRARIES} if name in sys.modules])"
+        f"print([name for name in {[*GPU_LIBRARIES, 'ml_dtypes']} if name in sys.modules])"
     )
     assert loaded.strip() == "[]"
 

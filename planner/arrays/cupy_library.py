@@ -15,6 +15,7 @@ from dsl_kernels.elements import FP8
 from planner import driver, lifetimes
 from planner.arrays.base import Description, Library
 from planner.errors import UnsupportedError
+from planner.layouts import numpy_dtype
 
 
 @cache
@@ -61,18 +62,18 @@ class CuPyLibrary(Library):
             raise UnsupportedError(
                 f"CuPy has no {dtype} arrays; use PyTorch or NumPy ones, or another out_dtype"
             )
-        cupy = self._cupy
+        cupy, element = self._cupy, numpy_dtype(dtype)
         current = self.current_stream(device)
         if stream is not None and stream != current:
             with self.on_stream(device, stream):  # the pool keeps each stream's blocks apart
                 return self.empty(shape, dtype, device)
         if not driver.is_capturing(current) or 0 in shape:
-            return cupy.ndarray(shape, dtype)
+            return cupy.ndarray(shape, element)
         # CuPy's pool knows nothing of graphs: it would hand the block to someone else before a replay.
-        size = prod(shape) * np.dtype(dtype).itemsize
+        size = prod(shape) * element.itemsize
         lease = lifetimes.lease(size, current, cupy.cuda.alloc)
         memory = cupy.cuda.UnownedMemory(lease.memory.ptr, size, lease, device)
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))
+        return cupy.ndarray(shape, element, cupy.cuda.MemoryPointer(memory, 0))
 
     def address(self, array: Any) -> int:
         return array.data.ptr

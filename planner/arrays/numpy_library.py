@@ -8,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from planner.arrays.base import HOST_INDEX, Description, Library, Unreadable
+from planner.layouts import numpy_dtype
 
 
 def is_irregular(array: np.ndarray) -> bool:
     """Whether it is byte-swapped, misaligned, or has a stride that is no whole number of elements."""
+    if array.flags.c_contiguous and array.flags.aligned:
+        return not array.dtype.isnative
     itemsize = array.itemsize or 1
     ragged = any(
         size > 1 and stride % itemsize for size, stride in zip(array.shape, array.strides, strict=True)
@@ -41,7 +44,7 @@ class NumPyLibrary(Library):
         return Description(array.dtype.name, array.shape, strides, HOST_INDEX, array.ctypes.data)
 
     def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> Any:
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_dtype(dtype))
 
     def address(self, array: Any) -> int:
         return array.ctypes.data

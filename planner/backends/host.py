@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from dsl_kernels.elements import INTEGER_RANGE
 from planner import cost
 from planner.backends.base import Candidate, Runner, native_guarantee
 from planner.devices import Device
-from planner.layouts import Layout
+from planner.layouts import Layout, numpy_dtype
 from planner.problem import OPERANDS, Form, Problem
 
 Multiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _Views = dict[str, np.ndarray]
 
+_FP8_LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 _erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
@@ -52,12 +52,11 @@ def convert(values: np.ndarray, dtype: str) -> np.ndarray:
         if values.dtype.kind == "f":
             values = np.rint(np.nan_to_num(values.astype(np.float64), nan=0.0))
         return np.clip(values, *INTEGER_RANGE[dtype]).astype(dtype)
-    if dtype.startswith("float8"):
-        largest = float(ml_dtypes.finfo(dtype).max)
-        values = np.clip(values, -largest, largest)
+    if dtype in _FP8_LARGEST:
+        values = np.clip(values, -_FP8_LARGEST[dtype], _FP8_LARGEST[dtype])
     if values.dtype == np.float64 and dtype.startswith(("float8", "bfloat16")):
         values = _float32_rounded_to_odd(values)
-    return values.astype(dtype, copy=False)
+    return values.astype(numpy_dtype(dtype), copy=False)
 
 
 def _float32_rounded_to_odd(values: np.ndarray) -> np.ndarray:

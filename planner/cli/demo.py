@@ -16,6 +16,7 @@ import numpy as np
 import planner
 from planner import driver
 from planner.explanation import duration
+from planner.layouts import numpy_dtype
 from planner.plans import Plan
 
 _DTYPE = "bfloat16"
@@ -95,7 +96,9 @@ def _without_gpu(product: _Product) -> float:
 
     generator = np.random.default_rng(0)
     shapes = product.shapes(_HOST_SHRINK)
-    arguments = {name: generator.standard_normal(shape).astype(_DTYPE) for name, shape in shapes.items()}
+    arguments = {
+        name: generator.standard_normal(shape).astype(numpy_dtype(_DTYPE)) for name, shape in shapes.items()
+    }
     if product.experts:
         arguments["offsets"] = product.offsets(shapes["a"][0])
     return _worst_error(product, arguments, product.plan(arguments, backend="host")(**arguments))

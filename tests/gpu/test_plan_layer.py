@@ -8,6 +8,7 @@ import pytest
 
 import planner
 from planner import driver, lifetimes, staging
+from planner.layouts import numpy_dtype
 
 pytestmark = pytest.mark.gpu
 
@@ -197,7 +198,7 @@ def test_the_cublas_epilogue_rounds_as_the_host_does(source, dtype):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_the_cublas_route_reads_every_fp8_value(dtype):
-    column = np.arange(256, dtype="uint8").view(dtype)[:, None]
+    column = np.arange(256, dtype="uint8").view(numpy_dtype(dtype))[:, None]
     got = planner.matmul(column, np.ones((1, 1), dtype), out_dtype="float32", backend="cublas")
     np.testing.assert_array_equal(got, column.astype("float32"))
 
