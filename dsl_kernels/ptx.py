@@ -18,12 +18,12 @@ def asm(
     tied: Sequence[Any] = (),
     pure: bool = False,
 ) -> list[Any]:
-    """Emit `text`, whose operands $0, $1... are `results` (types), then `tied` (read and written), then `inputs`.
+    """Emit `text`, whose $0, $1... are `results` (types), then `tied` (read and written), then `inputs`.
 
     Returns the results and the new tied values. Only `pure` text may be moved or dropped by the compiler.
     """
     inputs = [Int32(value) if isinstance(value, int) else value for value in inputs]
-    types = [*results, *map(type, tied)]
+    types: list[Any] = [*results, *map(type, tied)]
     constraints = [
         f"=&{_CONSTRAINTS[kind]}" for kind in results
     ]  # Text may write these before its last read.

@@ -151,6 +151,6 @@ def zero_tile(out: Matrix, tile: Tile, contiguous: str, thread: Int32, threads: 
         (rows, cols) if cutlass.const_expr(contiguous == "n") else (cols, rows)
     )
     first, zero = out.at(tile.row, tile.col), numbers.encode(out.dtype, numbers.NUMBER["float32"](0))
-    for line in range(thread >> 5, lines, threads // 32, unroll=1):
-        for place in range(thread & 31, length, 32, unroll=1):
+    for line in cutlass.range(thread >> 5, lines, threads // 32, unroll=1):
+        for place in cutlass.range(thread & 31, length, 32, unroll=1):
             ptx.store_bits(out.itemsize, first + (line * line_step + place * step) * out.itemsize, zero)

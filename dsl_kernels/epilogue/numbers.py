@@ -92,7 +92,7 @@ def _to_integer(dtype: str, value: Any) -> Int32:
         return ptx.compute(f"cvt.sat.{kind}.s64", Int32, value)
     rounded = ptx.compute(f"cvt.rni.{kind}.f{value.width}", Int32, value)
     # Only the float32 conversion turns NaN into zero by itself.
-    return rounded if isinstance(value, Float32) else ptx.select(value == value, rounded, 0)  # noqa: PLR0124
+    return rounded if isinstance(value, Float32) else ptx.select(value == value, rounded, 0)
 
 
 def _to_fp8(dtype: str, value: Float32) -> Int32:

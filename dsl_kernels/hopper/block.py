@@ -73,7 +73,7 @@ class ThreadBlock:
         return Group(self.arguments, tile.group, listed=self.spec.form == "list", split=tile.split)
 
     def take_tile(self, position: Position) -> tuple[Position, Tile]:
-        """This block's part of the cluster's next tile. It may be empty, and is still loaded for the peers."""
+        """This block's part of the cluster's next tile. Even an empty part loads for its peers."""
         position, tile = self.tiles.take(position)
         config, layout = self.config, self.layout
         if config.cluster_m > 1:

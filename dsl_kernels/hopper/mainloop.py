@@ -69,7 +69,7 @@ class Mainloop:
         whole_stages = self.block.count_stages(tile) - int(trims)
         sums = self._blank(width)
         previous = position.slot
-        for number in range(whole_stages, unroll=1):
+        for number in cutlass.range(whole_stages, unroll=1):
             self.block.wait_for_stage(position)
             sums = self._start(sums, position.slot, number > 0, 0, wgmma.STEPS)
             wgmma.wait_for_all_but_last()
@@ -80,7 +80,7 @@ class Mainloop:
             depth = self.sides[0].depth
             steps = count_blocks(tile.k_end - tile.k - whole_stages * depth, depth // wgmma.STEPS)
             self.block.wait_for_stage(position)
-            for step in range(cutlass.max(steps, 1), unroll=1):
+            for step in cutlass.range(cutlass.max(steps, 1), unroll=1):
                 sums = self._start(sums, position.slot, whole_stages + step > 0, step, 1)
                 wgmma.wait_for_all_but_last()
                 self.block.release_stage(previous, (step == 0) & (whole_stages > 0))
@@ -94,7 +94,7 @@ class Mainloop:
     def _promoting_loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
         sums = [Float32(0)] * (len(self.lines) * width // 2)
-        for _number in range(self.block.count_stages(tile), unroll=1):
+        for _number in cutlass.range(self.block.count_stages(tile), unroll=1):
             self.block.wait_for_stage(position)
             sums = self._add_stage(sums, position.slot)
             position = self.block.stages.next(position)

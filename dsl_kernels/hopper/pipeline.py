@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
@@ -20,7 +21,7 @@ def first_position() -> Position:
 
 
 class Ring:
-    """Each slot has a `full` barrier, which writers arrive on, and an `empty` one, which readers arrive on."""
+    """Each slot has a `full` barrier for its writers to arrive on, and an `empty` one for its readers."""
 
     def __init__(self, address: Int32, slots: int, writers: int, readers: int) -> None:
         self.address = address
@@ -61,7 +62,7 @@ class Ring:
     @cute.jit
     def drain(self, position: Position) -> None:
         """Wait for the last readers. A block must not exit while another may still arrive on its barriers."""
-        for _slot in range(self.slots, unroll=1):
+        for _slot in cutlass.range(self.slots, unroll=1):
             self.wait_empty(position)
             position = self.next(position)
 
@@ -121,7 +122,8 @@ def arrive(barrier: Int32, enabled: Boolean, in_cluster: bool) -> None:
 
 def arrive_expecting(barrier: Int32, byte_count: int) -> None:
     """One arrival for the calling warp, after which the barrier also waits for these bytes from TMA."""
-    text = "{ .reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; }"
+    text = """{ .reg .pred one; elect.sync _|one, -1;
+        @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; }"""
     ptx.asm(text, inputs=[barrier, byte_count])
 
 

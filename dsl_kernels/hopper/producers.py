@@ -95,7 +95,7 @@ class _StageFiller(ABC):
     @cute.jit
     def _fill_stages(self, tile: Tile, position: Position) -> Position:
         operands = self._operands(tile)
-        for number in range(self.block.count_stages(tile), unroll=1):
+        for number in cutlass.range(self.block.count_stages(tile), unroll=1):
             self.block.stages.wait_empty(position)
             self._load(operands, position.slot, tile.k + number * self.block.layout.a.depth)
             position = self.block.stages.next(position)

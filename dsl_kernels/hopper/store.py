@@ -51,7 +51,7 @@ class StagedStore:
             results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8))
             (self._write_matrices if self.box.itemsize == 2 else self._write_pairs)(shared, results)
             publish_to_async_proxy()
-            # Only the first warp has stores to wait for. Past the barrier, all know that the next buffer is free.
+            # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
             ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
             self.block.sync_group(self.group)
             row, column = tile.row + first_row + offset, tile.col + col

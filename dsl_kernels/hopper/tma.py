@@ -94,7 +94,7 @@ class TmaView:
     def load(
         self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32, barrier: Int32, blocks: Any
     ) -> None:
-        """Fetch a box, for the blocks in this mask unless it is None. Only a ragged axis heeds `outer_end`."""
+        """Fetch a box, multicast if `blocks` is a mask. Only a ragged axis heeds `outer_end`."""
         tSbox, tGbox = self._partition(shared, inner, outer, outer_end)
         options = self.options if blocks is None else {**self.options, "mcast_mask": cutlass.Int16(blocks)}
         pointer = cute.make_ptr(Int64, barrier, cutlass.AddressSpace.smem, assumed_align=8)
@@ -109,6 +109,7 @@ class TmaView:
 
     def _partition(self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> Any:
         box = self.box
+        corner: tuple[Any, ...]
         if self.ragged:
             count = cutlass.max(cutlass.min(outer_end - outer, box.outer), 0)
             corner = (inner, _RANGE - count, _RANGE, outer + count)

@@ -52,7 +52,7 @@ def multiply(
     modifiers = "" if integer else ", 1, 1"
     if spec.a.dtype in HALF:
         modifiers += "".join(f", {int(not side.k_major)}" for side in sides)
-    count = len(sums)
+    count, registers = len(sums), ptx.operands(0, len(sums))
     lines = ["{ .reg .b32 low; .reg .b64 a, b;"]
     for step in range(steps):
         for place, (name, side) in enumerate(zip("ab", sides, strict=True)):
@@ -60,7 +60,7 @@ def multiply(
             lines.append(f"mov.b64 {name}, {{low, {_DESCRIPTOR_HIGH}}};")
         keep = "1" if step else f"${count + 2}"
         lines.append(
-            f"wgmma.mma_async.sync.aligned.{shape}.{types} {{{ptx.operands(0, count)}}}, a, b, {keep}{modifiers};"
+            f"wgmma.mma_async.sync.aligned.{shape}.{types} {{{registers}}}, a, b, {keep}{modifiers};"
         )
     return ptx.asm("\n".join([*lines, "}"]), inputs=[a, b, accumulate], tied=sums)
 

@@ -47,7 +47,7 @@ class CutlassBackend:
             return f"its kernels multiply real types, not {problem.a.dtype}"
         if least_splits(problem) > 1 and not can_split(problem):
             depth = exact_integer_depth(problem.a.dtype, problem.b.dtype)
-            return f"K = {problem.k} could overflow int32, and a {problem.form.value} product is not split; K up to {depth} works"
+            return f"K = {problem.k} could overflow int32; for {problem.form.value}, K up to {depth} works"
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:

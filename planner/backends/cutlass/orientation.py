@@ -72,8 +72,8 @@ def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
     def stack(name: str, axes: str, whole: tuple[int, int]) -> Stack:
         operand = getattr(problem, name)
         count, *sides = problem.shape_of(name)
-        order = slice(None, None, -1 if swapped else 1)
-        (rows, cols), (whole_rows, whole_cols) = sides[order], whole[order]
+        rows, cols = reversed(sides) if swapped else sides
+        whole_rows, whole_cols = reversed(whole) if swapped else whole
         shape = (count if operand.batch_stride else 1, rows, cols)
         return Stack(
             operand.dtype,
