@@ -12,10 +12,13 @@ import numpy as np
 
 import planner
 from dsl_kernels.elements import ITEMSIZE
+from planner import driver
 from planner.bench.cases import Call, Case, Contender, Model, Settings, Suite, Trial, WrongResultError
 from planner.bench.toolkit import Toolkit
 from planner.bench.workloads import models, routed_rows, table
 from planner.errors import UnsupportedError
+from planner.layouts import Layout
+from planner.ops.gathered import fused_candidate
 
 TABLE_ROWS, TABLE_WIDTH, BAGS, BAG_LENGTH = 4_000_000, 128, 65536, 32
 MIB = 2**20
@@ -149,6 +152,11 @@ def _compile_products(model: Model, tokens: int, training: bool) -> None:
             products.append((stored(n, slots, transposed=True), stored(slots, k)))
         for a, b in products:
             planner.plan_grouped(a, b, offsets, activation=activation).compile()
+    x, w_in = stored(tokens, model.hidden), stored(model.experts, *up, transposed=True)
+    layouts = [Layout.of(spec.dtype, spec.shape, spec.strides) for spec in (x, w_in)]
+    device = driver.facts(driver.current_index())
+    if fused := fused_candidate(device, slots, None if training else "swiglu", layouts[0], layouts[1], None):
+        fused.backend.compile(fused)
 
 
 def _experts_case(name: str, model: Model, tokens: int, training: bool, settings: Settings) -> Case:

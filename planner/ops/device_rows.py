@@ -64,9 +64,6 @@ class DeviceRows(Rows):
                 kernel = self._kernels[spec] = jit.load(jit.Kernel(spec.entry, spec, self._arch))
                 kernel(arguments, stream)
 
-    def _address(self, array: Array) -> int:
-        return 0 if array is None else self.library.address(array)
-
     def _values_to_check(self, array: Array) -> np.ndarray | None:
         if os.environ.get("PLANNER_CHECK", "0") in ("", "0"):
             return None
@@ -81,10 +78,10 @@ class DeviceRows(Rows):
         out = self.empty((entries, width), table.dtype)
         if entries and width:
             strip = widest_strip(width, table)
-            named = Indices(self._address(indices), rows, skip)
+            named = Indices(self.address(indices), rows, skip)
             self._launch(
                 specs.Gather(ITEMSIZE[table.dtype], strip, dtype_of(indices)),
-                specs.GatherArguments(_matrix(table), named, self._address(out), entries, width // strip),
+                specs.GatherArguments(_matrix(table), named, self.address(out), entries, width // strip),
             )
         return out
 
@@ -117,14 +114,14 @@ class DeviceRows(Rows):
         winners, labels = won or (None, None)
         arguments = specs.ReduceArguments(
             source=_matrix(table),
-            indices=Indices(self._address(indices), rows, skip),
-            weights=self._address(weights),
-            boundaries=self._address(segments.boundaries),
+            indices=Indices(self.address(indices), rows, skip),
+            weights=self.address(weights),
+            boundaries=self.address(segments.boundaries),
             length=segments.length,
-            winners=self._address(winners),
-            labels=self._address(labels),
-            chunk_sums=self._address(chunk_sums),
-            out=self._address(out),
+            winners=self.address(winners),
+            labels=self.address(labels),
+            chunk_sums=self.address(chunk_sums),
+            out=self.address(out),
             entries=entries,
             segments=segments.number,
             strips=width // strip,
@@ -137,10 +134,10 @@ class DeviceRows(Rows):
         if segments.number:
             arguments = specs.ReduceArguments(
                 source=Matrix(0, 0, 0),
-                indices=Indices(self._address(indices), limit, skip),
-                boundaries=self._address(segments.boundaries),
+                indices=Indices(self.address(indices), limit, skip),
+                boundaries=self.address(segments.boundaries),
                 length=segments.length,
-                out=self._address(out),
+                out=self.address(out),
                 entries=indices.shape[0],
                 segments=segments.number,
                 strips=1,
@@ -163,10 +160,10 @@ class DeviceRows(Rows):
             strip = widest_strip(one.shape[1], one, other)
             arguments = specs.DotArguments(
                 left=_matrix(one),
-                left_indices=Indices(self._address(left_rows), one.shape[0], NO_PADDING),
+                left_indices=Indices(self.address(left_rows), one.shape[0], NO_PADDING),
                 right=_matrix(other),
-                right_indices=Indices(self._address(right_rows), other.shape[0], skip),
-                out=self._address(out),
+                right_indices=Indices(self.address(right_rows), other.shape[0], skip),
+                out=self.address(out),
                 entries=entries,
                 strips=one.shape[1] // strip,
             )
@@ -187,14 +184,14 @@ class DeviceRows(Rows):
             sorted_keys = None if single else self.empty((entries,), "int32")
             last = shift == shifts[-1]
             arguments = specs.SortArguments(
-                keys=Indices(self._address(keys), limit, skip),
-                origins=self._address(origins),
-                counts=self._address(counts),
-                sorted_keys=self._address(sorted_keys),
-                order=self._address(order),
-                quotients=self._address(quotients) if last else 0,
-                ranks=self._address(ranks) if last else 0,
-                boundaries=self._address(boundaries) if single else 0,
+                keys=Indices(self.address(keys), limit, skip),
+                origins=self.address(origins),
+                counts=self.address(counts),
+                sorted_keys=self.address(sorted_keys),
+                order=self.address(order),
+                quotients=self.address(quotients) if last else 0,
+                ranks=self.address(ranks) if last else 0,
+                boundaries=self.address(boundaries) if single else 0,
                 entries=entries,
                 span=span,
                 shift=shift,
@@ -209,7 +206,7 @@ class DeviceRows(Rows):
     def _search(self, values: Array, out: Array, shift: int, step: int = 0) -> None:
         length = 0 if values is None else values.shape[0]
         arguments = specs.SearchArguments(
-            self._address(values), length, step, self._address(out), out.shape[0], shift
+            self.address(values), length, step, self.address(out), out.shape[0], shift
         )
         self._launch(specs.Search(), arguments)
 
@@ -217,7 +214,7 @@ class DeviceRows(Rows):
         given = offsets.shape[0]
         count = given if closed else given + 1
         out, maxima = self.empty((count,), "int32"), self.empty((specs.MAX_SPANS,), "int32")
-        addresses = (self._address(offsets), self._address(maxima), self._address(out))
+        addresses = (self.address(offsets), self.address(maxima), self.address(out))
         self._launch(
             specs.RunningMaximum(dtype_of(offsets)),
             specs.RunningMaximumArguments(*addresses, given, count, _span(count, specs.SCAN_TILE), entries),
@@ -238,7 +235,7 @@ class DeviceRows(Rows):
             strip = widest_strip(width, source)
             self._launch(
                 specs.Activate(activation, source.dtype, dtype, strip),
-                specs.ActivateArguments(_matrix(source), self._address(out), rows, width // strip),
+                specs.ActivateArguments(_matrix(source), self.address(out), rows, width // strip),
             )
         return out
 
@@ -253,7 +250,7 @@ class DeviceRows(Rows):
         if rows and (width or weights is not None):
             strip = widest_strip(width, source, incoming, self.library.describe(z_grad))
             weight_dtype = None if weights is None else dtype_of(weights)
-            addresses = (self._address(weights), self._address(z_grad), self._address(weights_grad))
+            addresses = (self.address(weights), self.address(z_grad), self.address(weights_grad))
             self._launch(
                 specs.ActivateBackward(activation, source.dtype, incoming.dtype, strip, weight_dtype),
                 specs.ActivateBackwardArguments(

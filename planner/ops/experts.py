@@ -10,6 +10,7 @@ from typing import NamedTuple
 from planner.api import grouped_matmul
 from planner.arrays import needs_torch
 from planner.ops.checks import ROW_TYPES, check_activated, check_experts, dtype_of
+from planner.ops.gathered import gathered_product
 from planner.ops.rows import Array, Rows, Segments, adopt, holds_foreign_inputs, is_tensor
 
 
@@ -80,7 +81,7 @@ def route(rows: Rows, expert_ids: Array, experts: int) -> Routing:
 
 
 def expand(rows: Rows, x: Array, w_in: Array, bias: Array, routing: Routing, activation: str | None) -> Array:
-    return _gathered_product(rows, x, w_in, routing, bias, activation)
+    return gathered_product(rows, x, routing.tokens, w_in, routing.boundaries, bias, activation)
 
 
 def contract(
@@ -144,13 +145,6 @@ def contract_backward(
             weights_grad += rows.dot(grad, routing.tokens, bias, owners, dtype_of(weights_grad))
         gradients.append(rows.take(weights_grad, routing.places.reshape(-1)).reshape(weights.shape))
     return gradients
-
-
-def _gathered_product(
-    rows: Rows, x: Array, weights: Array, routing: Routing, bias: Array, activation: str | None
-) -> Array:
-    gathered = rows.gather(x, routing.tokens)
-    return grouped_matmul(gathered, weights, routing.boundaries, bias=bias, activation=activation)
 
 
 def _sum_slots(rows: Rows, slots: Array, routing: Routing, weights: Array = None) -> Array:

@@ -145,6 +145,9 @@ class Rows(ABC):
         """`gather` for a 1-D array."""
         return self.gather(values[:, None], indices).reshape(indices.shape)
 
+    def address(self, array: Array) -> int:
+        return 0 if array is None else self.library.address(array)
+
     def strides(self, array: Array) -> tuple[int, ...]:
         return self.library.describe(array).strides
 

@@ -63,6 +63,6 @@ def _activation(known: dict[type, str], default_gate: Any, experts: Any) -> Any:
     name = known.get(type(getattr(experts, "act_fn", None)))
     if not experts.has_gate:
         return name or experts.act_fn
-    if name in _GATED and getattr(experts._apply_gate, "__func__", None) is default_gate:
+    if name in _GATED and type(experts)._apply_gate is default_gate and "_apply_gate" not in vars(experts):
         return _GATED[name]
     return experts._apply_gate
