@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from planner import chooser, placement
-from planner.arrays import needs_torch, torch_is_watching
+from planner import chooser, driver, placement
+from planner.arrays import HOST_INDEX, needs_torch, torch_is_watching
 from planner.backends.base import Candidate
 from planner.calls import Arguments, Options
-from planner.dispatch import Dispatcher
+from planner.dispatch import MAX_LAUNCHES, Dispatcher
 from planner.errors import UnsupportedError
 from planner.plans import Plan, make_plan
-from planner.problem import Form
+from planner.problem import Problem
 from planner.validation import Checked, check_options
 
-# A ragged T changes from call to call. A configuration in use stays until another is this much faster.
-_WORTH_A_NEW_KERNEL = 1.1
+# A ragged T changes from call to call. Within this factor of one that was chosen for, the choice stands,
+# which saves both choosing and compiling.
+_SIMILAR_EXTENT = 1.25
 
 
 def matmul(
@@ -151,20 +153,23 @@ def _through_torch(arguments: tuple[Any, ...], options: tuple[Any, ...], stream:
 def dispatcher_for(*fields: Any) -> Dispatcher:
     """The plan cache behind `matmul` and `grouped_matmul`: one bounded dispatcher for each set of Options."""
     options = Options(*fields)
-    in_use: dict[tuple[Any, ...], tuple[str, str]] = {}
+    chosen: dict[Problem, list[Candidate]] = {}  # for ragged problems, by all but T
 
     def select(checked: Checked) -> Candidate:
-        choice = placement.choices(checked, options)
-        problem, winner = checked.problem, choice.winner
-        if problem.form is not Form.RAGGED_ROWS or not checked.needs_backend:
-            return winner
-        layer = (problem.groups, problem.n, problem.k, problem.b, winner.device)
-        close = (c for c in choice.candidates if c.seconds <= winner.seconds * _WORTH_A_NEW_KERNEL)
-        chosen = next((c for c in close if (c.backend.name, c.config) == in_use.get(layer)), winner)
-        if len(in_use) > len(dispatcher.launches):
-            in_use.clear()
-        in_use[layer] = (chosen.backend.name, chosen.config)
-        return chosen
+        problem = checked.problem
+        if problem.offsets is None or not checked.needs_backend or checked.call.device == HOST_INDEX:
+            return placement.choices(checked, options).winner
+        if len(chosen) > MAX_LAUNCHES:
+            chosen.clear()
+        earlier = chosen.setdefault(problem.with_ragged_extent(0), [])
+        device = driver.facts(checked.call.device)
+        for candidate in earlier:
+            low, high = sorted((candidate.problem.ragged_extent, problem.ragged_extent))
+            if high <= low * _SIMILAR_EXTENT and candidate.device == device:
+                with suppress(UnsupportedError):
+                    return chooser.choose_again(candidate, problem, device)
+        winner = placement.choices(checked, options).winner
+        earlier.append(winner)
+        return winner
 
-    dispatcher = Dispatcher(options, select)
-    return dispatcher
+    return Dispatcher(options, select)

@@ -68,5 +68,10 @@ def choose_again(candidate: Candidate, problem: Problem, device: Device) -> Cand
     """The same configuration for a problem that differs a little; failing that, the same backend's best."""
     if (problem, device) == (candidate.problem, candidate.device):
         return candidate
+    resize = getattr(candidate.backend, "resize", None)
+    if resize and problem.offsets and device == candidate.device and candidate.problem.offsets:
+        only_t_differs = candidate.problem.with_ragged_extent(problem.ragged_extent) == problem
+        if only_t_differs and (resized := resize(candidate, problem)):
+            return resized
     choice = choose(problem, device, [candidate.backend])
     return next((c for c in choice.candidates if c.config == candidate.config), None) or choice.winner

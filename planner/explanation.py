@@ -10,7 +10,7 @@ from planner.calls import SLOTS, Arguments, C, members_of
 from planner.chooser import Choice
 from planner.launches import scratch_bytes
 from planner.layouts import Layout
-from planner.problem import Form, Problem
+from planner.problem import RAGGED_AXES, Form, Problem
 from planner.validation import Checked
 
 
@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
 
 def headline(problem: Problem) -> str:
     """Such as "dense, M=64 N=32 K=16, bfloat16 -> float32, bias, gelu"."""
-    ragged = {Form.RAGGED_ROWS: "M", Form.RAGGED_COLUMNS: "N", Form.RAGGED_SUM: "K"}.get(problem.form)
+    ragged = RAGGED_AXES.get(problem.form, "").upper()
     sizes = zip("MNK", (problem.m, problem.n, problem.k), strict=True)
     relation = "<=" if problem.form is Form.LIST else "="
     parts = [

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from math import prod
-from typing import Final
+from typing import Any, Final
 
 from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ITEMSIZE
 
@@ -22,10 +22,13 @@ MAX_GROUPS: Final = 2**20
 
 class Form(Enum):
     DENSE = "dense"
-    RAGGED_ROWS = "ragged rows"  # m is T
-    RAGGED_SUM = "ragged sum"  # k is T
-    RAGGED_COLUMNS = "ragged columns"  # n is T
+    RAGGED_ROWS = "ragged rows"
+    RAGGED_SUM = "ragged sum"
+    RAGGED_COLUMNS = "ragged columns"
     LIST = "list"
+
+
+RAGGED_AXES: Final = {Form.RAGGED_ROWS: "m", Form.RAGGED_SUM: "k", Form.RAGGED_COLUMNS: "n"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +153,15 @@ class Problem:
         if self.form is Form.LIST:
             return sum(member.flops for member in self.members)
         return (8 if self.a.dtype in COMPLEX else 2) * self.batch_count * self.m * self.n * self.k
+
+    @property
+    def ragged_extent(self) -> int:
+        """T, of a form that has one."""
+        return getattr(self, RAGGED_AXES[self.form])
+
+    def with_ragged_extent(self, extent: int) -> Problem:
+        change: dict[str, Any] = {RAGGED_AXES[self.form]: extent}
+        return replace(self, **change)
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """The extents that go with the strides of the operand called `name`."""

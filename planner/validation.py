@@ -68,7 +68,7 @@ def check(call: Call, options: Options) -> Checked:
         if not call.offsets_on_host:
             offsets = Offsets(call.offsets.dtype, call.ends, False)
         problem = replace(problem, batch=(1,), groups=geometry.stack[0], offsets=offsets)
-        extent = {Form.RAGGED_ROWS: problem.m, Form.RAGGED_SUM: problem.k}.get(problem.form, problem.n)
+        extent = problem.ragged_extent
     needs_backend = not out.is_empty and problem.groups > 0
     problem = simplify(problem) if needs_backend else _tiny(problem)
     layouts = (*call.layouts[:OUT], out, *call.layouts[OUT + 1 :])

@@ -81,6 +81,7 @@ class Backend(Protocol):
 
         When a plan meets another T, alignment or kind of scalar, it asks again and takes the candidate with
         its own label, or failing that the fastest. So for ragged rows the labels must not depend on T.
+        Where only T differs it first tries `resize(candidate, problem)`, if the backend has such a shortcut.
         """
 
     def compile(self, candidate: Candidate) -> None:

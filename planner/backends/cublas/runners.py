@@ -12,7 +12,7 @@ from planner.backends.cublas.elementwise import NOTHING, Array, Extent, Kernel, 
 from planner.backends.cublas.routes import Matrix, Route
 from planner.devices import Device
 from planner.layouts import Layout
-from planner.problem import OPERANDS, Form, Operand, Problem
+from planner.problem import OPERANDS, RAGGED_AXES, Form, Operand, Problem
 
 
 def _array(operand: Operand | None, address: int) -> Array:
@@ -105,7 +105,7 @@ def _steps(problem: Problem, name: str) -> tuple[int, int]:
     if operand is None:
         return 0, 0
     axes = {"a": "mk", "b": "kn"}.get(name, "mn")
-    ragged = {Form.RAGGED_ROWS: "m", Form.RAGGED_SUM: "k", Form.RAGGED_COLUMNS: "n"}[problem.form]
+    ragged = RAGGED_AXES[problem.form]
     stride = operand.strides[1 + axes.index(ragged)] if ragged in axes else 0
     return operand.batch_stride * operand.itemsize, stride * operand.itemsize
 
@@ -113,7 +113,7 @@ def _steps(problem: Problem, name: str) -> tuple[int, int]:
 def _ragged(problem: Problem, way: Route, device: Device) -> Runner:
     product = _Product(problem, way, device)
     form, sizes = problem.form, (problem.m, problem.n, problem.k)
-    axis = (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS, Form.RAGGED_SUM).index(form)
+    axis = "mnk".index(RAGGED_AXES[form])
     steps = [_steps(problem, name) for name in OPERANDS]
     table = Layout.of("int32", (problem.groups + 1,))
     zero = Kernel(copy_options(problem.out.dtype, problem.out.dtype)) if form is not Form.RAGGED_SUM else None

@@ -58,6 +58,17 @@ class CutlassBackend:
                 candidates.append(self.candidate(problem, device, lower(inner, device, choice)))
         return candidates
 
+    def resize(self, candidate: Candidate, problem: Problem) -> Candidate | None:
+        """The same choice for another T, without pricing all the others."""
+        if least_splits(problem) > 1:
+            return None
+        try:
+            return self.candidate(
+                problem, candidate.device, lower(problem, candidate.device, candidate.detail.choice)
+            )
+        except IllegalChoiceError:
+            return None
+
     def candidate(self, problem: Problem, device: Device, route: Route) -> Candidate:
         launches = prod(problem.batch[:-1])
         seconds = launches * timing.seconds(innermost_batch(problem), device, route)
