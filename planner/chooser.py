@@ -22,7 +22,7 @@ _MODULES: Final = {
 
 @dataclass(frozen=True)
 class Choice:
-    candidates: tuple[Candidate, ...]  # fastest first
+    candidates: tuple[Candidate, ...]  # fastest first, after a tuned winner
     refusals: tuple[tuple[str, str], ...]  # a backend's name, and why it cannot run
 
     @property

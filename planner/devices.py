@@ -95,6 +95,11 @@ def named(target: str) -> Device:
     return TARGETS[key]
 
 
+def is_named(device: Device) -> bool:
+    """Whether the facts come from the table above, and not from a driver."""
+    return any(device.name == target.name for target in TARGETS.values())
+
+
 def from_attributes(
     name: str, capability: tuple[int, int], sms: int, shared_memory: int, l2_bytes: int, bandwidth: float
 ) -> Device:

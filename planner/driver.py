@@ -53,6 +53,12 @@ def gpu_count() -> int:
     )
 
 
+def version() -> str:
+    """The newest CUDA that the driver supports, such as 13.1."""
+    number = checked(api().cuDriverGetVersion())
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
 @cache
 def facts(index: int) -> devices.Device:
     gpu_count()  # starts the driver

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from planner import aliasing, arrays
 from planner.backends.base import Candidate
@@ -42,31 +43,59 @@ def headline(problem: Problem) -> str:
     return ", ".join([*parts, problem.activation] if problem.activation else parts)
 
 
-def explain(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequence[str]) -> str:
+class _Report(NamedTuple):
+    title: str
+    rows: list[tuple[str, str, str, str, str]]  # a star for the winner, backend, configuration, time, notes
+    refusals: Sequence[tuple[str, str]]
+    conclusions: list[str]
+
+
+def _report(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequence[str]) -> _Report:
     if not checked.needs_backend:
-        return f"The result is empty or belongs to no group, so {chosen.backend.name} has nothing to compute."
+        title = (
+            f"The result is empty or belongs to no group, so {chosen.backend.name} has nothing to compute."
+        )
+        return _Report(title, [], (), [])
     device = chosen.device
     share = f" ({device.sms} of {device.total_sms} SMs)" if device.sms < device.total_sms else ""
-    lines = [f"{headline(chosen.problem)}, on {device.name}{share}"]
+    rows = [
+        ("*" if c == chosen else " ", c.backend.name, c.config, duration(c.seconds), "; ".join(c.notes))
+        for c in choice.candidates
+    ]
+    conclusions = [f"Winner: {chosen.backend.name} {chosen.config}, predicted {duration(chosen.seconds)}"]
+    if chosen.measured:
+        conclusions.append(f"Tuned: it was the fastest, at {duration(chosen.measured)}, on about this size")
+    conclusions += [f"Accuracy: {chosen.guarantee}", f"Workspace: {scratch_bytes(chosen):,} bytes", *remarks]
+    return _Report(f"{headline(chosen.problem)}, on {device.name}{share}", rows, choice.refusals, conclusions)
 
-    names = [name for name, _ in choice.refusals] + [c.backend.name for c in choice.candidates]
-    name_width = max(map(len, names))
-    config_width = max(len(candidate.config) for candidate in choice.candidates)
-    for candidate in choice.candidates:
-        cells = (
-            "*" if candidate == chosen else " ",
-            candidate.backend.name.ljust(name_width),
-            candidate.config.ljust(config_width),
-            duration(candidate.seconds).rjust(9),
-            "; ".join(candidate.notes),
+
+def explain(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequence[str]) -> str:
+    title, rows, refusals, conclusions = _report(checked, choice, chosen, remarks)
+    name_width = max([len(name) for name, _ in refusals] + [len(row[1]) for row in rows], default=0)
+    config_width = max((len(row[2]) for row in rows), default=0)
+    lines = [
+        f"{star}  {name:{name_width}}  {config:{config_width}}  {time:>9}  {notes}".rstrip()
+        for star, name, config, time, notes in rows
+    ]
+    lines += [f"   {name:{name_width}}  cannot run: {reason}" for name, reason in refusals]
+    return "\n".join([title, *lines, *conclusions])
+
+
+def as_html(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequence[str]) -> str:
+    """What `explain` says, as a notebook's table."""
+    from html import escape
+
+    def row(tag: str, *cells: str) -> str:
+        return (
+            "<tr>" + "".join(f'<{tag} style="text-align: left">{escape(c)}</{tag}>' for c in cells) + "</tr>"
         )
-        lines.append("  ".join(cells).rstrip())
-    lines += [f"   {name.ljust(name_width)}  cannot run: {reason}" for name, reason in choice.refusals]
 
-    lines.append(f"Winner: {chosen.backend.name} {chosen.config}, predicted {duration(chosen.seconds)}")
-    lines.append(f"Accuracy: {chosen.guarantee}")
-    lines.append(f"Workspace: {scratch_bytes(chosen):,} bytes")
-    return "\n".join([*lines, *remarks])
+    title, rows, refusals, conclusions = _report(checked, choice, chosen, remarks)
+    body = [row("th" if cells[0] == "*" else "td", *cells) for cells in rows]
+    body += [row("td", "", name, "", "", f"cannot run: {reason}") for name, reason in refusals]
+    heading = row("th", "", "backend", "configuration", "predicted", "notes")
+    table = f"<table><thead>{heading}</thead><tbody>{''.join(body)}</tbody></table>" if body else ""
+    return f"<p><b>{escape(title)}</b></p>{table}<p>{'<br>'.join(map(escape, conclusions))}</p>"
 
 
 def copies(arguments: Arguments, checked: Checked) -> tuple[str, ...]:

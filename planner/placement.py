@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from planner.calls import Options
 from planner.chooser import Choice
 from planner.errors import UnsupportedError
 from planner.layouts import Layout
+from planner.tuning import records
 from planner.validation import Checked, check
 
 _UPLOAD_NOTE = "copies the NumPy arrays to the GPU and the result back"
@@ -46,7 +48,7 @@ def choices(
     gpu = _on_gpu(checked, options, driver.facts(driver.current_index()).limited_to(max_sms), backends)
     if call.device is None:  # only Specs
         return gpu
-    candidates = chooser.ranked(host.candidates + gpu.candidates)
+    candidates = tuple(heapq.merge(host.candidates, gpu.candidates, key=lambda candidate: candidate.seconds))
     able = {candidate.backend.name for candidate in candidates}
     return Choice(candidates, tuple(refusal for refusal in gpu.refusals if refusal[0] not in able))
 
@@ -80,9 +82,9 @@ def _on_gpu(
     checked: Checked, options: Options, device: devices.Device, backends: Sequence[Backend]
 ) -> Choice:
     if checked.call.library is not NUMPY:
-        return chooser.choose(checked.problem, device, backends)
+        return records.recalled(chooser.choose(checked.problem, device, backends), options.backend)
     problem = uploaded(checked, options).problem
-    choice = chooser.choose(problem, device, backends)
+    choice = records.recalled(chooser.choose(problem, device, backends), options.backend)
     transfer = cost.transfer_seconds(problem)
     slower = (
         replace(c, seconds=c.seconds + transfer, notes=(*c.notes, _UPLOAD_NOTE)) for c in choice.candidates

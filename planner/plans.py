@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -130,6 +130,24 @@ class Plan:
         if self._basis.checked.needs_backend:
             self._candidate.backend.compile(self._candidate)
         return self
+
+    def tune(self) -> Plan:
+        """Check and time the best few candidates on made-up data, and return a plan for the fastest.
+
+        The winner is kept on disk, and later plans and calls of about this size on this GPU take it.
+        """
+        from planner import api
+        from planner.tuning import trials
+
+        basis, choice = self._basis, self._basis.choice
+        if basis.checked.needs_backend and self._candidate.device.is_gpu:
+            choice = trials.tuned(choice, basis.options.backend, basis.checked.call.device)
+            api.dispatcher_for.cache_clear()  # so that matmul chooses again
+        return Plan(replace(basis, choice=choice), choice.winner)
+
+    def _repr_html_(self) -> str:
+        basis = self._basis
+        return explanation.as_html(basis.checked, basis.choice, self._candidate, basis.remarks)
 
     # For tuning, benchmarks and tests. No part of the public API.
 

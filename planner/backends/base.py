@@ -61,6 +61,7 @@ class Candidate:
     workspace: int = 0  # bytes
     notes: tuple[str, ...] = ()  # what explain() should say, such as copies
     detail: Any = field(default=None, compare=False)  # whatever the backend wants back in build()
+    measured: float | None = None  # seconds, on a problem of about this size, if tuning picked it
 
 
 class Backend(Protocol):

@@ -12,6 +12,11 @@ from planner.errors import PlannerError
 
 _COMMANDS = (
     "planner.cli.demo",
+    "planner.cli.explain",
+    "planner.cli.compile",
+    "planner.cli.tune",
+    "planner.cli.cache",
+    "planner.cli.info",
     "planner.bench.cli",
 )
 

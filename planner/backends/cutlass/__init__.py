@@ -82,12 +82,12 @@ class CutlassBackend:
         )
 
     def compile(self, candidate: Candidate) -> None:
-        _require_dsl()
+        require_dsl()
         for kernel in candidate.detail.kernels(candidate.device.arch):
             jit.build(kernel)
 
     def build(self, candidate: Candidate) -> Runner:
-        _require_dsl()
+        require_dsl()
         problem, route, arch = candidate.problem, candidate.detail, candidate.device.arch
         with driver.relaxed_capture():
             if problem.form is Form.LIST:
@@ -120,7 +120,7 @@ def _guarantee(problem: Problem, route: Route) -> Guarantee:
 
 
 @cache
-def _require_dsl() -> None:
+def require_dsl() -> None:
     if importlib.util.find_spec("cutlass") is None:
         raise UnsupportedError(
             "the cutlass backend needs the CuTe DSL, which runs on Linux: pip install nvidia-cutlass-dsl"

@@ -1,0 +1,87 @@
+"""The `compile` command: fills the kernel cache ahead of time, with or without a GPU."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from dsl_kernels import jit
+from planner.backends.base import Candidate
+from planner.cli import products
+from planner.devices import Device
+from planner.errors import UnsupportedError
+from planner.explanation import headline
+from planner.layouts import Layout
+
+
+def register(subparsers: Any) -> None:
+    summary = "compile the kernels for some shapes or a model now; needs no GPU"
+    parser = subparsers.add_parser("compile", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    products.add_many(parser)
+    products.add_options(parser, targets=True)
+
+
+def run(args: argparse.Namespace) -> int:
+    plans = products.plans_of(args, products.target_of(args))
+    _require_writable_cache()
+    candidates = [plan.candidate for plan in plans if plan.problem.flops]
+    candidates += _gathering(args, plans[0].candidate.device)
+    new = compile_all(candidates, args.jobs)
+    for plan in plans:
+        print(f"{headline(plan.problem)}: {plan.backend} {plan.candidate.config}")
+    print(f"Compiled {new} new kernel{'s' * (new != 1)} into {jit.cache_directory()}")
+    return 0
+
+
+def compile_all(candidates: Sequence[Candidate], processes: int | None) -> int:
+    """Returns how many kernels the cache gained."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    before = _count_kernels()
+    ours = [candidate for candidate in candidates if candidate.backend.name == "cutlass"]
+    others = [candidate for candidate in candidates if candidate.backend.name != "cutlass"]
+    kernels = {kernel for candidate in ours for kernel in candidate.detail.kernels(candidate.device.arch)}
+    if ours:
+        from planner.backends.cutlass import require_dsl
+
+        require_dsl()
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Compiling", total=len(kernels) + len(others))
+        jit.build_all(kernels, processes, lambda _: progress.advance(task))
+        for candidate in others:
+            candidate.backend.compile(candidate)
+            progress.advance(task)
+    return _count_kernels() - before
+
+
+def _gathering(args: argparse.Namespace, device: Device) -> Iterator[Candidate]:
+    """The first products of those expert layers that gather their tokens as they load them."""
+    from planner.ops.gathered import fused_candidate
+
+    activation = None if args.training else args.activation or "swiglu"
+    for model, tokens in products.layers_of(args):
+        w_in, _ = products.expert_weights(args, model)
+        x, weights = (
+            Layout.of(args.dtype, (tokens, model.hidden)),
+            Layout.of(args.dtype, w_in.shape, w_in.strides),
+        )
+        bias = Layout.of(args.dtype, w_in.shape[::2]) if args.bias else None
+        if candidate := fused_candidate(device, tokens * model.top_k, activation, x, weights, bias):
+            yield candidate
+
+
+def _count_kernels() -> int:
+    return len(list((jit.cache_directory() / "kernels").glob("*.o")))
+
+
+def _require_writable_cache() -> None:
+    folder = jit.cache_directory() / "kernels"
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UnsupportedError(f"cannot write to {folder}; set PLANNER_CACHE_DIR to a writable folder")

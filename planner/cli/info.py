@@ -1,0 +1,102 @@
+"""The `info` command: the GPUs, the installed libraries, and what is missing."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import sys
+from typing import Any, NamedTuple
+
+from dsl_kernels.portable.config import LEAST_CAPABILITY
+from planner import devices, driver
+from planner.cli import cache
+from planner.errors import PlannerError
+
+
+class _Library(NamedTuple):
+    name: str
+    distributions: tuple[str, ...]
+    serves: str
+    install: str  # May hold {cuda}, the driver's major version.
+    linux_only: bool = True
+
+
+_LIBRARIES = (
+    _Library("NumPy", ("numpy",), "everything", "numpy", linux_only=False),
+    _Library("ml_dtypes", ("ml_dtypes",), "bfloat16 and fp8 arrays", "ml_dtypes", linux_only=False),
+    _Library("cuda-python", ("cuda-bindings", "cuda-python"), "every GPU route", "cuda-python"),
+    _Library("CuTe DSL", ("nvidia-cutlass-dsl",), "the cutlass and ozaki routes", "nvidia-cutlass-dsl"),
+    _Library("TVM-FFI", ("apache-tvm-ffi",), "the cutlass and ozaki routes", "apache-tvm-ffi"),
+    _Library(
+        "CuPy",
+        ("cupy-cuda13x", "cupy-cuda12x", "cupy"),
+        "the cublas route, and NumPy or DLPack arrays on a GPU",
+        "'gemm-planner[cu{cuda}]'",
+    ),
+    _Library("nvmath", ("nvmath-python",), "the cublas route", "nvmath-python"),
+    _Library(
+        "cuBLAS",
+        ("nvidia-cublas", "nvidia-cublas-cu12"),
+        "the cublas route, unless a CUDA Toolkit is installed",
+        "'gemm-planner[cu{cuda}]'",
+    ),
+    _Library("PyTorch", ("torch",), "only planner.torch", "'gemm-planner[torch]'", linux_only=False),
+    _Library("matplotlib", ("matplotlib",), "only bench --plot", "'gemm-planner[plot]'", linux_only=False),
+)
+
+
+def register(subparsers: Any) -> None:
+    summary = "show the GPUs and library versions, and how to install what is missing"
+    subparsers.add_parser("info", help=summary, description=summary).set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    rows = [
+        ("gemm-planner", _version(("gemm-planner",)) or "not installed, run from its sources"),
+        ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
+    ]
+    cuda = "13"
+    try:
+        gpus = [(f"GPU {index}", _describe(driver.facts(index))) for index in range(driver.gpu_count())]
+        if gpus:
+            cuda = "12" if driver.version().startswith("12") else cuda
+            gpus.append(("Driver", f"for CUDA {driver.version()}"))
+        rows += gpus or [("GPU", "none: products run on the host; explain and compile take --target")]
+    except PlannerError as error:
+        rows.append(("GPU", f"unusable: {error}"))
+    rows += [(library.name, _state(library, cuda)) for library in _LIBRARIES]
+    rows.append(("Cache", cache.overview()))
+    width = max(len(name) for name, _ in rows)
+    print("\n".join(f"{name.ljust(width)}  {text}" for name, text in rows))
+    return 0
+
+
+def _describe(device: devices.Device) -> str:
+    if device.capability == (9, 0):
+        kernels = "the Hopper and portable kernels"
+    else:
+        kernels = "the portable kernel" if device.capability >= LEAST_CAPABILITY else "cuBLAS only"
+    major, minor = device.capability
+    return (
+        f"{device.name}, compute capability {major}.{minor}, {device.sms} SMs, "
+        f"{device.l2_bytes >> 20} MiB of L2, {device.bandwidth / 1e12:.2f} TB/s; runs {kernels}"
+    )
+
+
+def _state(library: _Library, cuda: str) -> str:
+    if version := _version(library.distributions):
+        return version
+    if library.linux_only and sys.platform != "linux":
+        return f"missing, and only for Linux; needed for {library.serves}"
+    return f"missing; needed for {library.serves}: pip install {library.install.format(cuda=cuda)}"
+
+
+def _version(distributions: tuple[str, ...]) -> str | None:
+    from importlib import metadata
+
+    for name in distributions:
+        try:
+            return metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return None

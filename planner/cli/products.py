@@ -1,0 +1,164 @@
+"""How `explain`, `compile` and `tune` name products on the command line, and the plans for them."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import planner
+from dsl_kernels.elements import FP8, INTEGER_RANGE, ITEMSIZE
+from planner import devices, driver
+from planner.errors import InvalidProblemError
+from planner.layouts import contiguous_strides
+from planner.plans import Plan
+from planner.problem import GATED_ACTIVATIONS, PLAIN_ACTIVATIONS
+
+if TYPE_CHECKING:
+    from planner.bench.cases import Model
+
+_DEFAULT_TARGET = "h100"
+_DEFAULT_TOKENS = (1, 64, 1024, 8192)
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def size(text: str) -> int:
+    if not text.isascii() or not text.isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; give a whole number such as 4096")
+    return int(text)
+
+
+def _count(text: str) -> int:
+    if not size(text):
+        raise argparse.ArgumentTypeError("give 1 or more, not 0")
+    return int(text)
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sides = re.split("[xX,]", text)
+    if len(sides) != 3:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape; give MxNxK, such as 4096x6144x4096")
+    return tuple(size(side.strip()) for side in sides)
+
+
+def _dtype(text: str) -> str:
+    name = _SHORT_NAMES.get(text.lower(), text.lower())
+    if name not in ITEMSIZE:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a type; give one such as bfloat16 or float32")
+    return name
+
+
+def add_options(parser: argparse.ArgumentParser, *, targets: bool) -> None:
+    add = parser.add_argument
+    add("--dtype", type=_dtype, default="bfloat16", help="of a and b (default: bfloat16)")
+    add("--out-dtype", type=_dtype, help="of the result")
+    add("--precision", choices=("strict", "tf32"), help="for float32")
+    add(
+        "--layout",
+        choices=("nn", "nt", "tn", "tt"),
+        default="nt",
+        help="whether a and b are stored as they are (n) or transposed (t); the default, nt, is x @ w.T",
+    )
+    stacking = parser.add_mutually_exclusive_group()
+    stacking.add_argument("--batch", type=_count, metavar="L", help="this many products")
+    stacking.add_argument("--groups", type=_count, metavar="G", help="the M rows fall into this many groups")
+    add("--bias", action="store_true", help="add a bias")
+    add("--activation", choices=PLAIN_ACTIVATIONS + GATED_ACTIVATIONS)
+    add("--backend", default="auto", choices=("auto", "cutlass", "cublas", "ozaki"))
+    add("--max-sms", type=_count, metavar="N", help="leave the other SMs free")
+    if targets:
+        add("--target", help=f"{', '.join(devices.TARGETS)} (default: this GPU, or else {_DEFAULT_TARGET})")
+
+
+def add_many(parser: argparse.ArgumentParser) -> None:
+    """The arguments that `plans_of` reads, beside those of `add_options`."""
+    add = parser.add_argument
+    add("shapes", nargs="*", type=_shape, metavar="MxNxK")
+    add("--model", action="append", default=[], metavar="NAME", help="the expert layer of a known model")
+    tokens = ", ".join(map(str, _DEFAULT_TOKENS))
+    add("--tokens", action="append", type=_count, metavar="N", help=f"for --model (default: {tokens})")
+    add("--training", action="store_true", help="for --model: the backward products too")
+    add("--jobs", type=_count, metavar="N", help="processes that compile (default: one for each core)")
+
+
+def target_of(args: argparse.Namespace) -> str | None:
+    if args.target is not None or driver.gpu_count():
+        return args.target
+    print(
+        f"This machine has no GPU: planning for {_DEFAULT_TARGET}; --target names another.", file=sys.stderr
+    )
+    return _DEFAULT_TARGET
+
+
+def plan_of(args: argparse.Namespace, m: int, n: int, k: int, target: str | None) -> Plan:
+    batch = (args.batch,) if args.batch else ()
+    stack = (args.groups,) if args.groups else batch
+    arrays = {
+        "a": _stored((*batch, m, k), args.dtype, args.layout[0] == "t"),
+        "b": _stored((*stack, k, n), args.dtype, args.layout[1] == "t"),
+    }
+    if args.bias:
+        dtype = "int32" if args.dtype in INTEGER_RANGE else "bfloat16" if args.dtype in FP8 else args.dtype
+        arrays["bias"] = planner.Spec((args.groups, n) if args.groups else (n,), dtype)
+    return _plan(args, target, args.groups, activation=args.activation, **arrays)
+
+
+def plans_of(args: argparse.Namespace, target: str | None) -> list[Plan]:
+    if not args.shapes and not args.model:
+        raise InvalidProblemError("no product is named; give shapes such as 4096x6144x4096, or --model")
+    if not args.model and (args.tokens or args.training):
+        raise InvalidProblemError("--tokens and --training describe a model; give --model too")
+    plans = [plan_of(args, m, n, k, target) for m, n, k in args.shapes]
+    for model, tokens in layers_of(args):
+        plans += _layer_plans(args, model, tokens * model.top_k, target)
+    return plans
+
+
+def layers_of(args: argparse.Namespace) -> Iterator[tuple[Model, int]]:
+    """Each model with each number of tokens."""
+    from planner.bench.workloads import models
+
+    for text in args.model:
+        matches = [model for model in models() if text and text.lower() in model.name.lower()]
+        if not matches:
+            names = ", ".join(model.name for model in models())
+            raise InvalidProblemError(f"--model is {text!r}; give part of one of {names}, or give shapes")
+        yield from ((model, tokens) for model in matches for tokens in args.tokens or _DEFAULT_TOKENS)
+
+
+def expert_weights(args: argparse.Namespace, model: Model) -> tuple[planner.Spec, planner.Spec]:
+    """`w_in` and `w_out`."""
+    sides = (model.hidden, 2 * model.intermediate), (model.intermediate, model.hidden)
+    w_in, w_out = (_stored((model.experts, *shape), args.dtype, args.layout[1] == "t") for shape in sides)
+    return w_in, w_out
+
+
+def _layer_plans(args: argparse.Namespace, model: Model, slots: int, target: str | None) -> Iterator[Plan]:
+    """The products of `planner.moe`. Training keeps the first one's result, so it fuses no activation."""
+    gate = None if args.training else args.activation or "swiglu"
+    for weights, activation in zip(expert_weights(args, model), (gate, None), strict=True):
+        experts, k, n = weights.shape
+        bias = planner.Spec((experts, n), args.dtype) if args.bias else None
+        rows = _stored((slots, k), args.dtype)
+        yield _plan(args, target, experts, a=rows, b=weights, bias=bias, activation=activation)
+        if args.training:
+            transposed = args.layout[1] == "t"
+            back = _stored((experts, n, k), args.dtype, not transposed)
+            yield _plan(args, target, experts, a=_stored((slots, n), args.dtype), b=back)
+            tall, wide = (n, k) if transposed else (k, n)
+            a, b = _stored((tall, slots), args.dtype, True), _stored((slots, wide), args.dtype)
+            yield _plan(args, target, experts, a=a, b=b)
+
+
+def _plan(args: argparse.Namespace, target: str | None, groups: int | None, **arguments: Any) -> Plan:
+    arguments.update({name: getattr(args, name) for name in ("out_dtype", "precision", "backend", "max_sms")})
+    if groups:
+        return planner.plan_grouped(offsets=planner.Spec((groups + 1,), "int32"), target=target, **arguments)
+    return planner.plan(target=target, **arguments)
+
+
+def _stored(shape: tuple[int, ...], dtype: str, transposed: bool = False) -> planner.Spec:
+    strides = contiguous_strides(shape)
+    return planner.Spec(shape, dtype, (*strides[:-2], 1, shape[-2]) if transposed else strides)

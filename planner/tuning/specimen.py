@@ -1,0 +1,195 @@
+"""Made-up data for a problem, in device memory of its own, and a check of results by the host route."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+
+from dsl_kernels.elements import COMPLEX, FP8, HALF, INTEGER_RANGE
+from planner import driver
+from planner.backends import host
+from planner.backends.base import Candidate
+from planner.layouts import Layout, numpy_dtype
+from planner.problem import FULL_ALIGNMENT, OPERANDS, Form, Operand, Problem
+
+Allocate = Callable[[int], int]  # From a size in bytes to a device address.
+
+# Memory repeats a pattern, so the host knows any element without holding the array. A prime period keeps rows
+# from being equal.
+_PERIOD: Final = 65521
+_MOST_COPIES: Final = 32
+_CHECKED_MATRICES, _CHECKED_LINES = 6, 16
+_SCALAR: Final = 0.5  # For an alpha or beta that is not 1.
+
+
+class _Array:
+    """One operand. Its copies let calls in a row miss L2, as most calls in a model do."""
+
+    def __init__(self, problem: Problem, name: str, copies: int, allocate: Allocate, stream: int) -> None:
+        self.operand: Operand = getattr(problem, name)
+        self.shape = problem.shape_of(name)
+        operand, size = self.operand, self.operand.itemsize
+        low, high = Layout(operand.dtype, self.shape, operand.strides, operand.alignment).span
+        self._origin = -low + (operand.alignment + low) % FULL_ALIGNMENT
+        self._pitch = -(-(self._origin + high + 1) // 256) * 256
+        self._copies, total = copies, copies * self._pitch
+        self._start = allocate(total)
+        self._pattern = _pattern(problem, name)
+        filled = min(total, _PERIOD * size)
+        driver.copy(self._start, self._pattern.ctypes.data, filled, stream)
+        while filled < total:
+            driver.copy(self._start + filled, self._start, min(filled, total - filled), stream)
+            filled *= 2
+
+    def address(self, copy: int) -> int:
+        return self._start + copy % self._copies * self._pitch + self._origin
+
+    def spoil(self, stream: int) -> None:
+        """Fill the first copy with bytes that every float type reads as NaN."""
+        driver.checked(driver.api().cuMemsetD8Async(self._start, 0xFF, self._pitch, stream))
+
+    def _places(self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        *stack, row_stride, column_stride = self.operand.strides
+        first = self._origin // self.operand.itemsize + sum(map(int.__mul__, matrix, stack))
+        return first + rows[:, None] * row_stride + columns * column_stride
+
+    def made_up(self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        return self._pattern[self._places(matrix, rows, columns) % _PERIOD]
+
+    def fetched(
+        self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray, stream: int
+    ) -> np.ndarray:
+        places, size = self._places(matrix, rows, columns), self.operand.itemsize
+        values = np.empty(places.shape, self._pattern.dtype)
+        first = values.ctypes.data
+        for number, place in enumerate(places.ravel().tolist()):
+            driver.copy(first + number * size, self._start + place * size, size, stream)
+        driver.synchronize(stream)
+        return values
+
+
+class Specimen:
+    def __init__(self, problem: Problem, l2_bytes: int, allocate: Allocate, stream: int) -> None:
+        self._problem, self._stream = problem, stream
+        self._members = problem.members or (problem,)
+        input_bytes = problem.bytes_of("a") + problem.bytes_of("b")
+        self.copies = min(_MOST_COPIES, -(-2 * l2_bytes // max(input_bytes, 1)))
+        self._arrays = [
+            {
+                name: _Array(member, name, self.copies if name in ("a", "b") else 1, allocate, stream)
+                for name in OPERANDS
+                if getattr(member, name)
+            }
+            for member in self._members
+        ]
+        self._bounds = _boundaries(problem)
+        self._offsets = 0
+        if problem.offsets:
+            sent = self._bounds[int(problem.offsets.ends) :].astype(problem.offsets.dtype)
+            self._offsets = allocate(sent.nbytes)
+            driver.copy(self._offsets, sent.ctypes.data, sent.nbytes, stream)
+            driver.synchronize(stream)
+
+    def arguments(self, candidate: Candidate, workspace: int, copy: int) -> tuple[Any, ...]:
+        """Those of the candidate's runner."""
+        by_member = [
+            (*(arrays[name].address(copy) if name in arrays else 0 for name in OPERANDS), *_scalars(member))
+            for member, arrays in zip(self._members, self._arrays, strict=True)
+        ]
+        *addresses, alpha, beta = zip(*by_member, strict=True) if self._problem.members else by_member[0]
+        offsets = self._offsets
+        if offsets and candidate.backend.reads_offsets_on_host:
+            offsets = self._bounds.ctypes.data
+        return (*addresses, offsets, workspace, alpha, beta, self._stream)
+
+    def spoil_result(self) -> None:
+        for arrays in self._arrays:
+            arrays["out"].spoil(self._stream)
+
+    def result_is_right(self) -> bool:
+        """Whether a sample of the result of the first copy, corners included, is what the host gets."""
+        for member, arrays, matrix, ranges in self._samples():
+            rows, columns, terms = _spread(ranges[0]), _spread(ranges[1]), np.array(ranges[2], np.int64)
+            wide = np.concatenate([columns, columns + member.out_n]) if member.gated else columns
+            cuts = {"a": (rows, terms), "b": (terms, wide), "out": (rows, columns)}
+            cut = {name: x.made_up(matrix, *cuts.get(name, (rows, wide))) for name, x in arrays.items()}
+            found = arrays["out"].fetched(matrix, rows, columns, self._stream)
+            if not _agrees(member, found, _on_host(member, cut)):
+                return False
+        return True
+
+    def _samples(self) -> Iterator[tuple[Problem, dict[str, _Array], tuple[int, ...], list[range]]]:
+        """Some matrices, each with its rows, result columns and terms."""
+        problem = self._problem
+        ragged = {Form.RAGGED_ROWS: 0, Form.RAGGED_COLUMNS: 1, Form.RAGGED_SUM: 2}.get(problem.form)
+        places = np.arange(problem.batch_count * problem.groups)
+        if ragged in (0, 1):
+            places = np.flatnonzero(np.diff(self._bounds))
+        for place in places[_spread(range(len(places)), _CHECKED_MATRICES)].tolist():
+            number = place if problem.members else 0
+            member = self._members[number]
+            ranges = [range(member.m), range(member.out_n), range(member.k)]
+            matrix: tuple[int, ...] = (place - number,)
+            if ragged is not None:
+                ranges[ragged] = range(*self._bounds[place : place + 2])
+            elif problem.form is Form.DENSE:
+                matrix = tuple(map(int, np.unravel_index(place, problem.batch)))
+            yield member, self._arrays[number], matrix, ranges
+
+
+def _scalars(problem: Problem) -> tuple[float, float]:
+    return 1.0 if problem.unit_alpha else _SCALAR, 1.0 if problem.unit_beta else _SCALAR
+
+
+def _pattern(problem: Problem, name: str) -> np.ndarray:
+    """Full-width random values, since a GPU draws less power on simple ones and so runs them faster."""
+    dtype, generator = getattr(problem, name).dtype, np.random.default_rng(OPERANDS.index(name))
+    if dtype in INTEGER_RANGE:
+        low, high = INTEGER_RANGE["int8" if dtype == "int32" else dtype]
+        return generator.integers(low, high + 1, _PERIOD).astype(dtype)
+    values: np.ndarray = generator.standard_normal(_PERIOD)
+    if dtype in COMPLEX:
+        values = values + 1j * generator.standard_normal(_PERIOD)
+    # Sums near 1 overflow no type of result.
+    return (values * max(problem.k, 1) ** -0.25 if name in ("a", "b") else values).astype(numpy_dtype(dtype))
+
+
+def _boundaries(problem: Problem) -> np.ndarray:
+    """Groups about as uneven as a trained router makes them."""
+    total = {Form.RAGGED_ROWS: problem.m, Form.RAGGED_COLUMNS: problem.n}.get(problem.form, problem.k)
+    generator = np.random.default_rng(0)
+    sizes = generator.multinomial(total, generator.dirichlet(np.full(problem.groups, 2.0)))
+    return np.cumsum([0, *sizes], dtype=np.int32)
+
+
+def _spread(places: range, count: int = _CHECKED_LINES) -> np.ndarray:
+    return np.unique(np.linspace(places[0], places[-1], count).round().astype(np.int64))
+
+
+def _on_host(problem: Problem, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    operands: dict[str, Any] = {name: Operand(x.dtype.name, (0, x.shape[1], 1)) for name, x in arrays.items()}
+    (m, k), n = arrays["a"].shape, arrays["b"].shape[1]
+    sample = replace(problem, form=Form.DENSE, m=m, n=n, k=k, batch=(1,), groups=1, offsets=None, **operands)
+    addresses = (arrays[name].ctypes.data if name in arrays else 0 for name in OPERANDS)
+    host.runner(sample)(*addresses, 0, 0, *_scalars(problem), 0)
+    return arrays["out"]
+
+
+def _agrees(problem: Problem, found: np.ndarray, expected: np.ndarray) -> bool:
+    """Within a few roundings of the narrowest type on the way."""
+    if problem.epilogue_dtype == "int64":
+        return np.array_equal(found, expected)
+    found, expected = found.astype(np.complex128), expected.astype(np.complex128)
+    dtypes = {problem.a.dtype, problem.out.dtype}
+    if problem.out.dtype in FP8:
+        tolerance = 2**-2
+    elif dtypes & (FP8 | HALF) or problem.precision == "tf32":
+        tolerance = 2**-6
+    else:
+        tolerance = 2**-36 if dtypes <= {"float64", "complex128"} else 2**-12
+    scale = np.abs(expected).max(initial=1.0, where=np.isfinite(expected))
+    return np.allclose(found, expected, rtol=0, atol=tolerance * scale + (problem.out.dtype in INTEGER_RANGE))
