@@ -1,4 +1,4 @@
-"""Tuning without a GPU: the stored winners, and the made-up data with host memory standing in for a device's."""
+"""Tuning without a GPU: stored winners, and made-up data with host memory in place of a device's."""
 
 import ctypes
 import json

@@ -30,6 +30,8 @@ SUITES = {
     "list": "planner.bench.grouped:LIST",
     "ozaki": "planner.bench.ozaki:OZAKI",
     "layer": "planner.bench.layer:LAYER",
+    "chooser": "planner.bench.chooser:CHOOSER",
+    "overhead": "planner.bench.overhead:OVERHEAD",
 }
 
 
