@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from planner import devices
 from planner.errors import InvalidProblemError, PlannerError, UnsupportedError
+
+_OLDEST_CUDA = 12
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 @cache
@@ -28,29 +33,57 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def _has_hardware() -> bool:
-    return os.path.exists("/dev/nvidiactl")
-
-
 @cache
 def gpu_count() -> int:
-    """0 where there is no GPU. Where there is one that cannot be used, raises with the remedy."""
+    """0 where there is no GPU. Where there is one that cannot be used, raises or warns with the remedy."""
     try:
         (status,) = api().cuInit(0)
     except (UnsupportedError, RuntimeError) as error:
-        if not _has_hardware():
-            return 0
+        return _no_cuda(f"CUDA did not load ({error})", "install what is missing")
+    if status.name == "CUDA_ERROR_NO_DEVICE" and _kernel_driver_is_loaded():
+        return 0  # they are hidden, as by CUDA_VISIBLE_DEVICES
+    if status:
+        return _no_cuda(
+            f"its driver did not start ({status.name})",
+            "check nvidia-smi, restart after a driver update, and do not fork after using CUDA",
+        )
+    if major_version() < _OLDEST_CUDA:
         raise UnsupportedError(
-            f"this machine has an NVIDIA GPU, but CUDA did not load: {error}. backend='host' works without it"
-        ) from error
-    if not status:
-        return int(checked(api().cuDeviceGetCount()))
-    if status.name == "CUDA_ERROR_NO_DEVICE" or not _has_hardware():
-        return 0
-    raise UnsupportedError(
-        f"the NVIDIA driver did not start ({status.name}): check nvidia-smi, and that this process was not "
-        "forked after using CUDA. backend='host' works without it"
-    )
+            f"the NVIDIA driver is for CUDA {version()}: update it to one for CUDA {_OLDEST_CUDA} or later. "
+            "backend='host' works without it"
+        )
+    return int(checked(api().cuDeviceGetCount()))
+
+
+def _no_cuda(fault: str, remedy: str) -> int:
+    if _kernel_driver_is_loaded():
+        raise UnsupportedError(
+            f"this machine has an NVIDIA GPU, but {fault}: {remedy}. backend='host' works without it"
+        )
+    # Only a warning: a container sees the GPUs on the bus even if it was meant to have none.
+    if _gpu_is_on_the_bus():
+        logging.getLogger("planner").warning(
+            "this machine has an NVIDIA GPU but no driver for it, so products run on the host: install the "
+            "NVIDIA driver or, in a container, pass the GPU in"
+        )
+    return 0
+
+
+def _kernel_driver_is_loaded() -> bool:
+    return os.path.exists("/dev/nvidiactl")
+
+
+def _gpu_is_on_the_bus() -> bool:
+    for device in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith("0x10de") and kind.startswith("0x03"):  # NVIDIA, a display controller
+                return True
+    return False
+
+
+def major_version() -> int:
+    return int(version().partition(".")[0])
 
 
 def version() -> str:

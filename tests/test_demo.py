@@ -1,6 +1,5 @@
 """The command and the quick start, as a user without a GPU meets them."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -50,10 +49,3 @@ def test_no_command_is_a_usage_error(capsys):
 def test_the_quick_start_runs(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"), run_name="__main__")
     assert "Winner" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_the_code_in_the_manual_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

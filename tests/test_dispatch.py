@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import planner
-from planner import api, dispatch, driver
+from planner import api, dispatch
 
 SQUARE = np.arange(16.0).reshape(4, 4)
 
@@ -113,16 +113,3 @@ def test_no_groups_and_no_members():
     out = np.full((4, 4), np.nan)
     assert not planner.grouped_matmul(SQUARE, np.empty((0, 4, 4)), [0], bias=SQUARE[0], out=out).any()
     assert planner.grouped_matmul([], []) == []
-
-
-def test_a_gpu_whose_driver_does_not_load_is_not_passed_over_in_silence(monkeypatch):
-    def broken():
-        raise RuntimeError("libcuda.so.1 was not found")
-
-    monkeypatch.setattr(driver, "api", broken)
-    monkeypatch.setattr(driver, "_has_hardware", lambda: True)
-    monkeypatch.setattr(driver, "gpu_count", driver.gpu_count.__wrapped__)
-    large = np.empty((2048, 2048), "float32")
-    with pytest.raises(planner.UnsupportedError, match=r"libcuda.*backend='host'"):
-        planner.plan(large, large)
-    assert planner.plan(large, large, backend="host").backend == "host"

@@ -17,6 +17,17 @@ from planner.arrays.base import Description, Library
 from planner.errors import UnsupportedError
 from planner.layouts import numpy_dtype
 
+_NEWEST_CUDA = 13  # that CuPy has wheels for
+
+
+def install_command() -> str:
+    """What installs CuPy, cuBLAS and NVRTC for this machine's driver."""
+    return f"pip install 'cupy-cuda{min(driver.major_version(), _NEWEST_CUDA)}x[ctk]'"
+
+
+def cuda_major_version(cupy: Any) -> int:
+    return cupy.cuda.driver.get_build_version() // 1000
+
 
 @cache
 def import_cupy() -> Any:
@@ -24,9 +35,13 @@ def import_cupy() -> Any:
         import cupy
     except ImportError as error:
         raise UnsupportedError(
-            f"this call needs CuPy, which did not load ({error}): pip install cupy-cuda13x, or "
-            "cupy-cuda12x if nvidia-smi shows CUDA 12"
+            f"this call needs CuPy, which did not load ({error}): {install_command()}"
         ) from error
+    if (built_for := cuda_major_version(cupy)) > driver.major_version():
+        raise UnsupportedError(
+            f"CuPy is built for CUDA {built_for}, and the driver is for CUDA {driver.version()}: update the "
+            f"driver, or pip uninstall cupy-cuda{built_for}x and then {install_command()}"
+        )
     return cupy
 
 

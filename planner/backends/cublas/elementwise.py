@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from dsl_kernels.elements import COMPLEX
 from planner import driver
-from planner.arrays.cupy_library import import_cupy
+from planner.arrays.cupy_library import import_cupy, install_command
+from planner.errors import UnsupportedError
 from planner.problem import Problem
 
 Array = tuple[int, int, int, int]  # an address, and the batch, row and column strides
@@ -62,7 +63,12 @@ def epilogue_options(problem: Problem, source: str) -> tuple[str, ...]:
 
 @cache
 def _loaded(options: tuple[str, ...], index: int) -> Any:
-    return import_cupy().RawKernel(source_text(), "elementwise", options).kernel
+    cupy = import_cupy()
+    try:
+        cupy.cuda.nvrtc.getVersion()
+    except (ImportError, RuntimeError) as error:
+        raise UnsupportedError(f"NVRTC did not load ({error}): {install_command()}") from error
+    return cupy.RawKernel(source_text(), "elementwise", options).kernel
 
 
 class Kernel:

@@ -11,7 +11,7 @@ from typing import Any
 
 from dsl_kernels.elements import COMPLEX, ITEMSIZE
 from planner import driver
-from planner.arrays.cupy_library import import_cupy
+from planner.arrays.cupy_library import cuda_major_version, import_cupy, install_command
 from planner.backends.cublas.routes import Route
 from planner.devices import Device
 from planner.errors import UnsupportedError
@@ -20,7 +20,7 @@ from planner.problem import MAX_EXTENT, Problem
 # gemm(m, n, k, batch, a, b, product, alpha, beta, stream)
 Gemm = Callable[[int, int, int, int, int, int, int, Any, Any, int], None]
 
-# The values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t and cublasMath_t.
+# The values of cudaDataType, cublasComputeType_t, cublasGemmAlgo_t, cublasMath_t and libraryPropertyType.
 _DATA_TYPES = {
     "float32": 0,
     "float64": 1,
@@ -34,6 +34,7 @@ _DATA_TYPES = {
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_32I, _COMPUTE_TF32 = 68, 70, 72, 77
 _DEFAULT_ALGORITHM = -1
 _NO_REDUCED_PRECISION_REDUCTION = 16
+_MAJOR_VERSION = 0
 
 # The compute type and the `struct` code of alpha and beta, by operand type.
 _ARITHMETIC = {
@@ -70,13 +71,22 @@ def handle_of(index: int) -> int:
         cupy = import_cupy()
         try:
             with driver.on_device(index), driver.relaxed_capture():
-                _thread.handles[index] = cupy.cuda.device.get_cublas_handle()
+                handle = cupy.cuda.device.get_cublas_handle()
         except (ImportError, OSError) as error:
-            raise UnsupportedError(
-                f"cuBLAS did not load ({error}); install it with CuPy's ctk extra, as in "
-                "pip install 'cupy-cuda13x[ctk]'"
-            ) from error
+            raise UnsupportedError(f"cuBLAS did not load ({error}): {install_command()}") from error
+        _require_one_cublas(cupy)
+        _thread.handles[index] = handle
     return _thread.handles[index]
+
+
+def _require_one_cublas(cupy: Any) -> None:
+    """A handle of one cuBLAS would crash another, and PyTorch may have loaded one that is not CuPy's."""
+    called, cupys = _bindings().get_property(_MAJOR_VERSION), cuda_major_version(cupy)
+    if called != cupys:
+        raise UnsupportedError(
+            f"this process has loaded cuBLAS {called}, and CuPy is built for CUDA {cupys}: pip uninstall "
+            f"cupy-cuda{cupys}x and then pip install 'cupy-cuda{called}x[ctk]'"
+        )
 
 
 def _scalar_parts(dtype: str, alpha: Any, beta: Any) -> tuple[Any, ...]:
