@@ -7,6 +7,7 @@ from typing import Final
 from dsl_kernels import jit
 
 CHUNK_BYTES: Final = 16
+CACHE_LINE_BYTES: Final = 128
 
 Triple = tuple[int, int, int]
 
@@ -22,7 +23,8 @@ class PackSpec:
 class Pack:
     """A copy of `shape` = (batch, rows, columns), read with `source_strides` (in elements, of any sign).
 
-    The copy has unit stride along `axis` (1 or 2). Its lines are padded with zeros to whole 16 bytes.
+    The copy has unit stride along `axis` (1 or 2). Its lines are padded with zeros to whole 16 bytes, and
+    long ones to whole cache lines, which TMA reads faster.
     """
 
     itemsize: int
@@ -34,7 +36,8 @@ class Pack:
     def strides(self) -> Triple:
         """Those of the copy."""
         lines, length = self._by_line(self.shape)
-        pitch = length + -length % (CHUNK_BYTES // self.itemsize)
+        unit = CACHE_LINE_BYTES if length * self.itemsize >= 4 * CACHE_LINE_BYTES else CHUNK_BYTES
+        pitch = length + -length % (unit // self.itemsize)
         return (lines * pitch, *self._by_line((0, pitch, 1)))
 
     @property
@@ -51,7 +54,8 @@ class Pack:
             return lambda source, destination, stream: None
         launch = jit.load(self.kernel(arch))
         strides = (self.source_strides[0], *self._by_line(self.source_strides))
-        layout = (self.shape[0], *self._by_line(self.shape), *strides)
+        pitch = self._by_line(self.strides)[0] * self.itemsize // CHUNK_BYTES
+        layout = (self.shape[0], *self._by_line(self.shape), *strides, pitch)
         return lambda source, destination, stream: launch(source, destination, *layout, stream)
 
     def _by_line(self, values: Triple) -> tuple[int, int]:

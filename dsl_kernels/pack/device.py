@@ -9,12 +9,12 @@ from cutlass.memory import SmemAllocator
 
 from dsl_kernels import chunks, ptx
 from dsl_kernels.chunks import Chunk
-from dsl_kernels.pack import CHUNK_BYTES, PackSpec
+from dsl_kernels.pack import CACHE_LINE_BYTES, CHUNK_BYTES, PackSpec
 from schedulers.tile import count_blocks, divide
 
 THREADS = 256
-SIDE_CHUNKS = 8  # A transposed square is one cache line on each side.
-SIDE_BYTES = SIDE_CHUNKS * CHUNK_BYTES
+SIDE_BYTES = CACHE_LINE_BYTES  # Of a square that is transposed at once.
+SIDE_CHUNKS = SIDE_BYTES // CHUNK_BYTES
 
 
 class Source(NamedTuple):
@@ -33,6 +33,12 @@ class Source(NamedTuple):
         return self.address + offset
 
 
+class Copy(NamedTuple):
+    address: Int64
+    pitch: Int32
+    """Chunks in a line."""
+
+
 @cute.jit
 def launch(
     spec: Constexpr,
@@ -44,39 +50,40 @@ def launch(
     batch_stride: Int64,
     line_stride: Int64,
     stride: Int64,
+    pitch: Int32,
     stream: CUstream,
 ) -> None:
-    size = spec.itemsize
+    size, copy = spec.itemsize, Copy(destination, pitch)
     view = Source(source, batches, lines, length, batch_stride * size, line_stride * size, stride * size)
     if cutlass.const_expr(spec.transposing):
         side = SIDE_BYTES // size
         blocks = batches * count_blocks(lines, side) * count_blocks(length, side)
-        kernel, threads = _transpose(spec, view, destination), _square_threads(size)
+        kernel, threads = _transpose(spec, view, copy), _square_threads(size)
     else:
-        total = Int64(batches) * Int64(lines) * Int64(count_blocks(length, CHUNK_BYTES // size))
+        total = Int64(batches) * Int64(lines) * Int64(pitch)
         blocks = Int32((total + THREADS - 1) // THREADS)
-        kernel, threads = _copy(spec, view, destination), THREADS
+        kernel, threads = _copy(spec, view, copy), THREADS
     kernel.launch(
         grid=(blocks, 1, 1), block=(threads, 1, 1), stream=stream, use_pdl=ptx.has_dependent_launch()
     )
 
 
 @cute.kernel
-def _copy(spec: Constexpr[PackSpec], source: Source, destination: Int64) -> None:
+def _copy(spec: Constexpr[PackSpec], source: Source, copy: Copy) -> None:
     per_chunk = CHUNK_BYTES // spec.itemsize
     index = Int64(cute.arch.block_idx()[0]) * THREADS + Int64(cute.arch.thread_idx()[0])
-    batch, line, chunk = chunks.position(index, source.lines, count_blocks(source.length, per_chunk))
+    batch, line, chunk = chunks.position(index, source.lines, copy.pitch)
     position = chunk * per_chunk
     address = source.at(Int32(batch), line, position)
     ptx.let_next_kernel_start()
     ptx.wait_for_earlier_kernels()
     if batch < source.batches:
         (words,) = _read(spec.itemsize, [address], source.step, position, [source.length - position])
-        chunks.store(destination + index * CHUNK_BYTES, words)
+        chunks.store(copy.address + index * CHUNK_BYTES, words)
 
 
 @cute.kernel
-def _transpose(spec: Constexpr[PackSpec], source: Source, destination: Int64) -> None:
+def _transpose(spec: Constexpr[PackSpec], source: Source, copy: Copy) -> None:
     side = SIDE_BYTES // spec.itemsize
     square = Int32(SmemAllocator().allocate(side * SIDE_BYTES, 128).toint())
     rest, across = divide(cute.arch.block_idx()[0], count_blocks(source.lines, side))
@@ -85,7 +92,7 @@ def _transpose(spec: Constexpr[PackSpec], source: Source, destination: Int64) ->
     ptx.wait_for_earlier_kernels()
     _fill_square(spec.itemsize, source, square, batch, across * side, along * side)
     cute.arch.sync_threads()
-    _drain_square(spec.itemsize, source, square, batch, across * side, along * side, destination)
+    _drain_square(spec.itemsize, source, square, batch, across * side, along * side, copy)
 
 
 def _square_threads(size: int) -> int:
@@ -112,16 +119,16 @@ def _fill_square(
 
 
 def _drain_square(
-    size: int, source: Source, square: Int32, batch: Int32, line: Int32, position: Int32, destination: Int64
+    size: int, source: Source, square: Int32, batch: Int32, line: Int32, position: Int32, copy: Copy
 ) -> None:
     per_chunk = CHUNK_BYTES // size
     rows, chunk = _square_share(size)
-    pitch, place = count_blocks(source.length, per_chunk), position // per_chunk + chunk
+    pitch, place = copy.pitch, position // per_chunk + chunk
     for row in rows:
         top = square + chunk * per_chunk * SIDE_BYTES + ((row * size) ^ (chunk * CHUNK_BYTES))
         words = chunks.join(size, [_load_shared(size, top + at * SIDE_BYTES) for at in range(per_chunk)])
         index = (Int64(batch) * Int64(source.lines) + Int64(line + row)) * Int64(pitch) + Int64(place)
-        chunks.store(destination + index * CHUNK_BYTES, words, (line + row < source.lines) & (place < pitch))
+        chunks.store(copy.address + index * CHUNK_BYTES, words, (line + row < source.lines) & (place < pitch))
 
 
 def _read(size: int, addresses: list[Int64], step: Int64, before: Int32, counts: list[Int32]) -> list[Chunk]:
