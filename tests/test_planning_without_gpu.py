@@ -118,3 +118,27 @@ def test_small_numpy_products_stay_on_the_host():
     a = np.ones((8, 8), np.float32)
     planned = planner.plan(a, a)
     assert planned.backend == "host" and "host" in planned.explain()
+
+
+@pytest.mark.parametrize("form", ["dense", "rows", "sum", "list"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_sizes_strides_and_group_counts_need_no_kernel_of_their_own(form, dtype):
+    def kernels_by_configuration(groups, m, n, k, gap):
+        def spec(*shape):
+            return planner.Spec(
+                shape, dtype, (shape[-2] * (shape[-1] + gap), shape[-1] + gap, 1)[-len(shape) :]
+            )
+
+        ends = planner.Spec((groups,), "int32")
+        make, a, b, boundaries = {
+            "dense": (planner.plan, spec(groups, m, k), spec(groups, k, n), {}),
+            "rows": (planner.plan_grouped, spec(m, k), spec(groups, k, n), {"ends": ends}),
+            "sum": (planner.plan_grouped, spec(m, k), spec(k, n), {"ends": ends}),
+            "list": (planner.plan_grouped, [spec(m, k)] * groups, [spec(k, n)] * groups, {}),
+        }[form]
+        plan = make(a, b, **boundaries, backend="cutlass", target="h100")
+        return {each.config: list(each.detail.kernels("sm_90a")) for each in plan.candidates}
+
+    one, other = kernels_by_configuration(3, 512, 512, 512, 0), kernels_by_configuration(70, 1000, 264, 72, 8)
+    shared = one.keys() & other.keys()
+    assert shared and all(one[config] == other[config] for config in shared)

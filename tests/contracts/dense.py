@@ -186,6 +186,11 @@ class Types:
         a, b = (abs(values.random(shape, "float8_e4m3fn")) for shape in ((64, 32768), (32768, 64)))
         route.verify(a, b, out_dtype="float32", layouts={"b": COLUMNS})
 
+    def test_a_float64_sum_is_rounded_once_to_bfloat16(self, route):
+        """Just past a tie: by way of float32 it would fall on the tie, and round down to even."""
+        a = np.full((64, 64), 1 + 2.0**-8 + 2.0**-40)
+        assert (widen(route.verify(a, np.eye(64), out_dtype="bfloat16", exact=True)) == 1 + 2.0**-7).all()
+
     def test_strict_float32_keeps_every_bit_of_its_inputs(self, route):
         a = Values().random((64, 64), "float32")
         assert (route.verify(a, np.eye(64, dtype=np.float32), exact=True) == a).all()

@@ -84,3 +84,14 @@ def test_the_chosen_route_on_ordinary_sizes(shape):
     for backend in ("cutlass", "auto"):
         call.reset()
         call.verify(backend)
+
+
+def test_numpy_arrays_go_to_the_gpu_only_where_the_transfer_pays():
+    small, large = np.ones((8, 8), "float32"), np.ones((2048, 2048), "float32")
+    assert planner.plan(small, small).backend == "host" != planner.plan(large, large).backend
+    assert (planner.matmul(large, large) == 2048).all()
+
+
+def test_the_bias_is_not_scaled_on_ozaki_either():
+    ones = np.ones((64, 64))
+    assert (Call("cupy", ones, ones, bias=np.full(64, 3.0), alpha=0.5).verify("ozaki") == 35).all()

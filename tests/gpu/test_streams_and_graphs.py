@@ -6,38 +6,13 @@ import numpy as np
 import pytest
 
 import planner
-from tests.contracts.grouped import RAGGED_FORMS, int32, listed, ragged
-from tests.support.arrays import COLUMNS, Guarded, Layout, library_named
+from tests.contracts.grouped import RAGGED_FORMS, int32, ragged
+from tests.support.arrays import COLUMNS, Guarded, library_named
 from tests.support.calls import Call
-from tests.support.elements import Values, full
+from tests.support.elements import Values
+from tests.support.work import WORK, dense
 
 pytestmark = pytest.mark.gpu
-
-
-def dense(m, n, k, dtype="bfloat16", seed=0, **keywords):
-    values = Values(seed)
-    return {"a": values.small_integers((m, k), dtype), "b": values.small_integers((k, n), dtype), **keywords}
-
-
-# name: (backend, the call's values for a seed). Together they need every kind of helper kernel and copy.
-WORK = {
-    "cutlass": ("cutlass", lambda seed: dense(256, 256, 256, seed=seed)),
-    "split-k": ("cutlass", lambda seed: dense(64, 64, 16384, seed=seed)),
-    "packed": (
-        "cutlass",
-        lambda seed: dense(640, 640, 640, seed=seed, layouts={"a": Layout(spacing="strided")}),
-    ),
-    "float64": ("cutlass", lambda seed: dense(64, 64, 64, "float64", seed)),
-    "rows": ("cutlass", lambda seed: ragged("rows", 3, 300, seed=seed) | {"ends": int32([1, 130, 280])}),
-    "host-offsets": ("cutlass", lambda seed: ragged("rows", 3, 300, seed=seed) | {"ends": [1, 130, 280]}),
-    "list": ("cutlass", lambda seed: listed([(64, 256, 256), (200, 72, 8)], seed=seed)),
-    "cublas": ("cublas", lambda seed: dense(256, 256, 256, seed=seed)),
-    "cublas-float64": ("cublas", lambda seed: dense(7, 9, 11, "float64", seed)),
-    "cublas-epilogue": (
-        "cublas",
-        lambda seed: dense(64, 64, 64, seed=seed, bias=full(64, 3), activation="relu"),
-    ),
-}
 
 
 @pytest.fixture(params=["cupy", "torch"])

@@ -37,7 +37,10 @@ def round_to(values, dtype):
         largest = float(ml_dtypes.finfo(dtype).max)
         values = np.clip(values, -largest, largest)
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.asarray(values).astype(dtype)
+        # ml_dtypes converts by way of float32, which would round twice. So round here, in float64.
+        info = ml_dtypes.finfo(dtype)
+        last_place = np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant
+        return np.asarray(np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place)).astype(dtype)
 
 
 class Values:
