@@ -68,6 +68,7 @@ INFINITE_LEVEL: Final = 2**30
 NAN_LEVEL: Final = INFINITE_LEVEL + 1
 
 SMALLEST_MAGNITUDE: Final = -60  # bfloat16 stand-ins stop at this power of two: their products stay normal
+LARGEST_OVERLAP: Final = 32  # and no sum of their products reaches this one
 
 
 class Summary(NamedTuple):
@@ -87,7 +88,7 @@ class Overlap(NamedTuple):
     """Logarithms of maxima over the nonzero elements of Q, a bfloat16 product of the scaled magnitudes."""
 
     ratio: int = 0  # the larger of |a|_2 |b|_1 and |a|_1 |b|_2, over Q
-    smallness: int = 0  # 1 / Q
+    smallness: int = 0  # 2^LARGEST_OVERLAP / Q
 
 
 def moduli_counts(is_complex: bool) -> range:

@@ -7,7 +7,7 @@ from cutlass import Float32, Float64, Int32, Int64, cute
 from dsl_kernels import ptx
 from dsl_kernels.ozaki import tiles
 from dsl_kernels.ozaki.arithmetic import key_of, largest, log_below
-from dsl_kernels.ozaki.constants import KEY_BITS, SMALLEST_MAGNITUDE
+from dsl_kernels.ozaki.constants import KEY_BITS, LARGEST_OVERLAP, LOG_BITS, SMALLEST_MAGNITUDE
 from dsl_kernels.ozaki.specs import Planes, Side
 
 
@@ -64,5 +64,5 @@ def _find_worst(a: Side, b: Side, product: Planes, overlap: Int64) -> None:
         norms = largest([a_two + b_ones[column], a_one + b_twos[column]])
         counts = sums[column] > 0  # The padding's sums are zero too.
         ratio = largest([ratio, ptx.select(counts, norms + inverse, 0)])
-        smallness = largest([smallness, ptx.select(counts, inverse, 0)])
+        smallness = largest([smallness, ptx.select(counts, inverse + (LARGEST_OVERLAP << LOG_BITS), 0)])
     tiles.raise_maxima(overlap, [ratio, smallness])

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsl_kernels.ozaki.constants import LOG_BITS, SMALLEST_MAGNITUDE, Basis, Overlap, Summary
+from dsl_kernels.ozaki.constants import LARGEST_OVERLAP, LOG_BITS, SMALLEST_MAGNITUDE, Basis, Overlap, Summary
 from planner.backends.ozaki.options import Scheme
 
 _UNIT = 1 << LOG_BITS
@@ -48,7 +48,7 @@ def spread_from_means(a: Summary, b: Summary, k: int) -> Spread | None:
 
 
 def spread_from_overlap(overlap: Overlap, k: int) -> Spread | None:
-    smallness = overlap.smallness / _UNIT
+    smallness = overlap.smallness / _UNIT - LARGEST_OVERLAP
     # Raising tiny magnitudes added up to K 2^-60 to each sum, which must stay a negligible share of it.
     if smallness + log2(k) + SMALLEST_MAGNITUDE > -10:
         return None

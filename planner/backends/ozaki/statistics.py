@@ -11,6 +11,7 @@ from dsl_kernels.ozaki.constants import (
     INFINITE_LEVEL,
     KEY_BIAS,
     KEY_BITS,
+    LARGEST_OVERLAP,
     LOG_BITS,
     LOG_SLACK,
     MEAN_BITS,
@@ -100,8 +101,9 @@ def _magnitudes(x: np.ndarray, rows: Rows) -> np.ndarray:
 def overlap(a: np.ndarray, a_rows: Rows, b: np.ndarray, b_rows: Rows) -> Overlap:
     """How little the rows of `a` and the rows of `b` have in common."""
     product = _magnitudes(a, a_rows) @ _magnitudes(b, b_rows).T
-    smallness = -_log_below(product)
+    inverse = -_log_below(product)
     norms = np.maximum(
         np.add.outer(a_rows.two_norm, b_rows.one_norm), np.add.outer(a_rows.one_norm, b_rows.two_norm)
     )
-    return Overlap(*(int(fact[product > 0].max(initial=0)) for fact in (norms + smallness, smallness)))
+    facts = (norms + inverse, inverse + (LARGEST_OVERLAP << LOG_BITS))
+    return Overlap(*(int(fact[product > 0].max(initial=0)) for fact in facts))
