@@ -57,6 +57,8 @@ def configs(dtype: str, tf32: bool = False) -> tuple[PortableConfig, ...]:
     """A large tile and a small one. Both fit the shared memory of every supported GPU."""
     k = LINE_BYTES // ITEMSIZE[dtype]
     small = PortableConfig(64, 64, k, 2, 2, stages=3, resident=3)
+    if dtype == "float64":  # Bound by power, so the tile that moves the fewest bytes is the fastest.
+        return PortableConfig(128, 128, k, 2, 4, stages=3, resident=1), small
     if accumulator(dtype, tf32) == "float64":
         return PortableConfig(128, 64, k, 2, 2, stages=4, resident=2), small
     return PortableConfig(128, 128, k, 2, 2, stages=3, resident=2), small
