@@ -13,7 +13,7 @@ from dsl_kernels.ozaki.constants import INFINITE_LEVEL, LIMB_BITS, LOG_BITS, Bas
 from planner.backends.ozaki.options import Scheme
 from planner.backends.ozaki.statistics import Rows, parts_of
 
-_HALF_BITS = 44  # scaled values reach 2^78, so they are reduced in two halves
+_HALF_BITS = 40  # scaled values reach 2^78, so they are reduced in two halves
 
 
 def product(scheme: Scheme, a: np.ndarray, a_rows: Rows, b: np.ndarray, b_rows: Rows) -> np.ndarray:
@@ -31,7 +31,8 @@ def product(scheme: Scheme, a: np.ndarray, a_rows: Rows, b: np.ndarray, b_rows: 
 
 
 def _symmetric(x: np.ndarray, modulus: int) -> np.ndarray:
-    return ((x.astype(np.int64, copy=False) + modulus // 2) % modulus - modulus // 2).astype(np.float64)
+    """Exact for integers below 2^50, and several times faster than the integer remainder."""
+    return x - modulus * np.floor((x + modulus // 2) / modulus)
 
 
 def _residues(basis: Basis, x: np.ndarray, shifts: np.ndarray) -> Iterator[list[np.ndarray]]:
@@ -40,7 +41,7 @@ def _residues(basis: Basis, x: np.ndarray, shifts: np.ndarray) -> Iterator[list[
     for part in parts_of(x):
         whole = np.rint(np.ldexp(part, shifts[:, None]))
         high = np.rint(whole * 2.0**-_HALF_BITS)
-        halves.append((high.astype(np.int64), (whole - high * 2.0**_HALF_BITS).astype(np.int64)))
+        halves.append((high, whole - high * 2.0**_HALF_BITS))
     for modulus in basis.moduli:
         planes = [high * pow(2, _HALF_BITS, modulus) + low for high, low in halves]
         if basis.is_complex:
