@@ -15,7 +15,6 @@ import logging
 import multiprocessing
 import os
 import platform
-import sys
 import tempfile
 import threading
 import typing
@@ -197,7 +196,7 @@ def _placeholder(annotation: Any) -> Any:
 def _toolchain() -> str:
     """A digest of the kernels' sources and of everything that turns them into code."""
     versions = [importlib.metadata.version(name) for name in ("nvidia-cutlass-dsl", "apache-tvm-ffi")]
-    digest = hashlib.sha256(repr((versions, sys.version_info[:2], platform.machine())).encode())
+    digest = hashlib.sha256(repr((versions, platform.machine())).encode())
     for package in (Path(__file__).parent, Path(schedulers.__file__).parent):
         for source in sorted(package.rglob("*.py")):
             digest.update(source.read_bytes())

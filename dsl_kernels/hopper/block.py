@@ -60,9 +60,11 @@ class ThreadBlock:
     @cute.jit
     def initialise(self, warp: Int32) -> None:
         if warp == 0:
-            self.tiles.ring.initialise()
-            self.stages.initialise()
-            cute.arch.mbarrier_init_fence()
+            with cute.arch.elect_one():
+                self.tiles.ring.initialise()
+        elif warp == 1:
+            with cute.arch.elect_one():
+                self.stages.initialise()
         if cutlass.const_expr(self.config.cluster > 1):
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()

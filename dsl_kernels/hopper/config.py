@@ -113,10 +113,9 @@ class SharedLayout:
         free = SHARED_BYTES - _CONTROL_BYTES
         staged = stores_by_tma(spec)
         self.stages = min((free - staged * MATH_GROUPS * 2 * _SMALL_BUFFER) // self.stage_bytes, _MAX_STAGES)
-        self.stages -= config.tweak >> 4
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
         self.buffer_bytes = _LARGE_BUFFER if spare >= 2 * _LARGE_BUFFER else _SMALL_BUFFER
-        self.buffers = min(spare // self.buffer_bytes, 8) if staged else 0  # For each math warpgroup.
+        self.buffers = min(spare // self.buffer_bytes, 4) if staged else 0  # For each math warpgroup.
         self.out_box = self._out_box(spec) if staged else None
 
         self.buffers_start = self.stages * self.stage_bytes

@@ -1,6 +1,5 @@
 """Filling a stage with one operand: by TMA, or row by row where rows are gathered."""
 
-from collections.abc import Iterator
 from typing import Any, Final
 
 import cutlass
@@ -37,22 +36,15 @@ class TmaOperand:
         self.peer_mask = peer_mask if side.peers > 1 else None
 
     def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
-        for line, corner in self._boxes(k):
-            self.view.load(shared + (self.share + line) * LINE_BYTES, *corner, barrier, self.peer_mask)
-
-    def prefetch(self, k: Int32) -> None:
-        for _, corner in self._boxes(k):
-            self.view.prefetch(*corner)
-
-    def _boxes(self, k: Int32) -> Iterator[tuple[int, tuple[Int32, Int32, Int32]]]:
-        """For each box of a stage: its first line, and its inner and outer position and the outer's end."""
         side, half_extent = self.side, self.side.extent // self.side.halves
         for half, start in enumerate(self.starts):
+            target = shared + (self.share + half * half_extent) * LINE_BYTES
             if side.k_major:
-                yield half * half_extent, (k, start + self.share, self.end)
+                self.view.load(target, k, start + self.share, self.end, barrier, self.peer_mask)
                 continue
             for offset in range(0, half_extent, side.depth):
-                yield half * half_extent + offset, (start + offset, k + self.share, self.k_end)
+                corner = (start + offset, k + self.share)
+                self.view.load(target + offset * LINE_BYTES, *corner, self.k_end, barrier, self.peer_mask)
 
 
 class GatheredOperand:

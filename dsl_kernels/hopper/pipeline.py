@@ -31,17 +31,16 @@ class Ring:
         self.end = address + 16 * slots
 
     def initialise(self) -> None:
-        """By one warp."""
-        lane = cute.arch.lane_idx()
-        for barrier, arrivals in ((self.full(lane), self.writers), (self.empty(lane), self.readers)):
-            ptx.asm(
-                "@$2 mbarrier.init.shared::cta.b64 [$0], $1;", inputs=[barrier, arrivals, lane < self.slots]
-            )
+        """By one thread. Spread over lanes it is slower, as the hardware takes one barrier at a time."""
+        for slot in range(self.slots):
+            for barrier, arrivals in ((self.full(slot), self.writers), (self.empty(slot), self.readers)):
+                ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", inputs=[barrier])
+        cute.arch.mbarrier_init_fence()
 
-    def full(self, slot: Int32) -> Int32:
+    def full(self, slot: Int32 | int) -> Int32:
         return self.address + slot * 8
 
-    def empty(self, slot: Int32) -> Int32:
+    def empty(self, slot: Int32 | int) -> Int32:
         return self.address + 8 * self.slots + slot * 8
 
     def wait_full(self, position: Position) -> None:

@@ -70,10 +70,6 @@ class _StageFiller(ABC):
     def run(self) -> None:
         position = first_position()
         in_queue, tile = self.block.take_tile(first_position())
-        if cutlass.const_expr(self.block.config.tweak & 1):
-            ptx.let_next_kernel_start()
-        if cutlass.const_expr(self.block.config.tweak & 10):
-            self._warm_l2(tile)
         ptx.wait_for_earlier_kernels()
         while tile.group != DONE:
             position = self._fill_stages(tile, position)
@@ -84,15 +80,6 @@ class _StageFiller(ABC):
             self.block.stages.drain(position)
 
     @cute.jit
-    def _warm_l2(self, tile: Tile) -> None:
-        """While the kernel before finishes. L2 is coherent, so its last writes still reach these loads."""
-        operands = self._operands(tile)
-        for number in range(
-            cutlass.min(self.block.count_stages(tile), 16 if self.block.config.tweak & 8 else 4), unroll=1
-        ):
-            _prefetch(operands, tile.k + number * self.block.layout.a.depth)
-
-    @cute.jit
     def _fill_stages(self, tile: Tile, position: Position) -> Position:
         operands = self._operands(tile)
         for number in cutlass.range(self.block.count_stages(tile), unroll=1):
@@ -100,11 +87,6 @@ class _StageFiller(ABC):
             self._load(operands, position.slot, tile.k + number * self.block.layout.a.depth)
             position = self.block.stages.next(position)
         return position
-
-
-def _prefetch(operands: list[Any], k: Int32) -> None:
-    for operand in operands:
-        operand.prefetch(k)
 
 
 class LoadWarp(_StageFiller):

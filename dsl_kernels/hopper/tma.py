@@ -100,10 +100,6 @@ class TmaView:
         pointer = cute.make_ptr(Int64, barrier, cutlass.AddressSpace.smem, assumed_align=8)
         cute.copy(self.map.atom, tGbox, tSbox, tma_bar_ptr=pointer, **options)
 
-    def prefetch(self, inner: Int32, outer: Int32, outer_end: Int32) -> None:
-        """Bring a box into L2."""
-        cute.prefetch(self.map.atom, self._partition(Int32(0), inner, outer, outer_end)[1])
-
     def store(self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> None:
         cute.copy(self.map.atom, *self._partition(shared, inner, outer, outer_end), **self.options)
 

@@ -84,7 +84,7 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
         *(stacks_of(member, choice.swapped) for member in members), strict=True
     )
     (a, a_spec, a_pack), (b, b_spec, b_pack) = (
-        _operand(stacks, ragged, on_hopper) for stacks in (a_stacks, b_stacks)
+        _operand(stacks, ragged, on_hopper, may_copy=form != "list") for stacks in (a_stacks, b_stacks)
     )
 
     m, n = out_stacks[0].shape[1:]
@@ -128,7 +128,7 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
 
 
 def _operand(
-    stacks: tuple[Stack, ...], ragged: str | None, on_hopper: bool
+    stacks: tuple[Stack, ...], ragged: str | None, on_hopper: bool, may_copy: bool
 ) -> tuple[Stack, OperandSpec, Pack | None]:
     """An operand as the kernel will read it: for TMA's sake, perhaps from a copy."""
     stack, own_axis = stacks[0], stacks[0].axes.replace("k", "")
@@ -136,7 +136,7 @@ def _operand(
         return stack, common_spec(stacks, [axis for axis in ("k", own_axis) if axis != ragged]), None
     allowed = hopper.contiguous_axes(stack.dtype, own_axis, ragged)
     spec = common_spec(stacks, allowed)
-    if spec.aligned or len(stacks) > 1:
+    if spec.aligned or not may_copy:
         return stack, spec, None
     for axis in sorted(allowed, key=lambda axis: axis != spec.contiguous):
         pack = Pack(ITEMSIZE[stack.dtype], stack.shape, stack.strides, 1 + stack.axes.index(axis))
