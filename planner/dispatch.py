@@ -9,8 +9,8 @@ from typing import Any
 from planner import arrays, calls, driver, lifetimes, placement
 from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.backends.base import Candidate
-from planner.calls import SLOTS, Arguments, Options
-from planner.launches import Launch, scratch_bytes
+from planner.calls import OUT, SLOTS, A, Arguments, B, Options
+from planner.launches import Launch, Shortcut, scratch_bytes
 from planner.uploads import UploadingLaunch
 from planner.validation import Checked, check
 
@@ -104,6 +104,17 @@ class Dispatcher:
         else:
             return launch.run(values, addresses, alpha, beta, workspace, stream)
         return self._run_unusual(Arguments._make(arguments), workspace, stream)
+
+    def shortcut(self, arguments: tuple[Any, ...]) -> Shortcut | None:
+        """For more calls like this one, which has run, and had no array but a, b and out."""
+        try:
+            key, values, _, alpha, _ = _read(*arguments)
+        except _NOT_READABLE:
+            return None
+        launch = self.launches.get(key)
+        return (
+            launch.shortcut(values[A], values[B], values[OUT], alpha) if isinstance(launch, Launch) else None
+        )
 
     def _run_unusual(self, given: Arguments, workspace: Any, stream: Any) -> Any:
         """A list, a new signature, or arguments that must first become arrays."""

@@ -6,7 +6,7 @@ import copy
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,9 @@ from planner.problem import FULL_ALIGNMENT
 from planner.validation import Checked, boundaries
 
 WORKSPACE_ALIGNMENT = 256
+
+# shortcut(a, b, out, stream) runs the product and returns True, or does nothing and returns False.
+Shortcut = Callable[[Any, Any, Any, Any], bool]
 
 
 def _aligned(size: int) -> int:
@@ -170,6 +173,46 @@ class Launch:
         if given and library.mark_written:
             library.mark_written(given)
         return values[OUT::SLOTS] if self._checked.call.is_list else values[OUT]
+
+    def shortcut(self, a: Any, b: Any, out: Any, alpha: Any) -> Shortcut | None:
+        """For a plain product that this launch has just run on these arrays."""
+        library, index, runner = self._library, self._index, self._runner
+        is_aligned = all(layout.alignment == FULL_ALIGNMENT for layout in self._layouts if layout)
+        if not (self._is_direct and is_aligned and len(self._near_out) == 2):
+            return None
+        recognise = library.recogniser(a, b, out)
+        if recognise is None:
+            return None
+        (_, a_low, a_high, _), (_, b_low, b_high, _) = self._near_out
+        requires_grad, only_gpu, record, summary = (
+            self._requires_grad,
+            self._only_gpu,
+            self._record,
+            self._summary,
+        )
+        current_stream, mark_written = library.current_stream, library.mark_written
+
+        def run(a: Any, b: Any, out: Any, stream: Any) -> bool:
+            addresses = recognise(a, b, out)
+            if addresses is None or 0 in addresses:
+                return False
+            a_at, b_at, out_at = addresses
+            if (
+                (a_at | b_at | out_at) % FULL_ALIGNMENT
+                or a_low < a_at - out_at < a_high
+                or b_low < b_at - out_at < b_high
+                or (requires_grad and library.records_gradients())
+                or not (only_gpu or library.current_device() == index)
+            ):
+                return False
+            stream = current_stream(index) if stream is None else driver.stream_handle(stream)
+            if mark_written:
+                mark_written((out,))
+            report = runner(a_at, b_at, out_at, 0, 0, 0, 0, 0, 0, alpha, 1.0, stream)
+            record.last = summary if report is None else {**summary, **report}
+            return True
+
+        return run
 
     def stream_of(self, stream: Any) -> int:
         handle = None if stream is None else driver.stream_handle(stream)

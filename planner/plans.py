@@ -13,10 +13,12 @@ from planner.calls import OUT, ROW_SCALE, A, Arguments, C, Options
 from planner.chooser import Choice
 from planner.dispatch import Dispatcher
 from planner.errors import InvalidProblemError
-from planner.launches import scratch_bytes
+from planner.launches import Shortcut, scratch_bytes
 from planner.layouts import Layout
 from planner.problem import Form, Problem
 from planner.validation import Checked, check
+
+_TRIES_AT_A_SHORTCUT = 4  # a first call may be misaligned, or pass one array twice
 
 
 class _Numbers(NamedTuple):
@@ -56,12 +58,14 @@ def _numbers_in(value: Any) -> Any:
 class Plan:
     """Made by `planner.plan` and `planner.plan_grouped`. Immutable, and safe to share between threads."""
 
-    __slots__ = ("__weakref__", "_basis", "_candidate", "_dispatcher", "_numbers")
+    __slots__ = ("__weakref__", "_basis", "_candidate", "_dispatcher", "_numbers", "_shortcut", "_tries_left")
 
     def __init__(self, basis: Basis, candidate: Candidate) -> None:
         self._basis, self._candidate = basis, candidate
         alpha, row_scale, beta = basis.numbers
         self._numbers = (1.0 if alpha is None else alpha, row_scale, beta)
+        self._shortcut: Shortcut | None = None
+        self._tries_left = _TRIES_AT_A_SHORTCUT
         offsets = basis.checked.call.offsets
         self._dispatcher = Dispatcher(
             basis.options,
@@ -87,6 +91,9 @@ class Plan:
         stream: Any = None,
     ) -> Any:
         """Run on arrays like the planned ones. Scalars left out keep their planned values."""
+        is_plain = offsets is ends is c is bias is alpha is beta is row_scale is workspace is None
+        if is_plain and self._shortcut and self._shortcut(a, b, out, stream):
+            return out
         planned_alpha, planned_row_scale, planned_beta = self._numbers
         if alpha is None:
             alpha = planned_alpha
@@ -95,7 +102,11 @@ class Plan:
         if beta is None:
             beta = planned_beta
         arguments = (a, b, out, c, bias, alpha, row_scale, beta, offsets, ends)
-        return self._dispatcher.run(arguments, workspace, stream)
+        result = self._dispatcher.run(arguments, workspace, stream)
+        if is_plain and self._tries_left and out is not None:
+            self._shortcut = self._dispatcher.shortcut(arguments)
+            self._tries_left = 0 if self._shortcut else self._tries_left - 1
+        return result
 
     def __repr__(self) -> str:
         return f"<Plan {self.backend} {self._candidate.config}: {explanation.headline(self.problem)}>"

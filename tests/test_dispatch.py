@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import planner
-from planner import api, dispatch
+from planner import api, arrays, dispatch
 
 SQUARE = np.arange(16.0).reshape(4, 4)
 
@@ -75,6 +75,23 @@ def test_conjugated_and_negated_tensors_are_read_by_their_values():
     assert "conjugated" in planner.plan(z.mH, z).explain()
     with pytest.raises(planner.InvalidProblemError, match="conjugated"):
         planner.matmul(z, z, out=z.clone().conj())
+
+
+def test_tensors_are_recognised_only_if_they_can_share_a_launch():
+    a, b, out = (torch.ones(4, 4) for _ in range(3))
+    recognise = arrays.library_of(a).recogniser(a, b, out)
+    assert recognise(b, out, a) == (b.data_ptr(), out.data_ptr(), a.data_ptr())
+    unlike = [
+        a.T,
+        a[:2],
+        a.double(),
+        a.to("meta"),
+        a.clone().requires_grad_(),
+        a._neg_view(),
+        a.numpy(),
+        None,
+    ]
+    assert [recognise(other, b, out) for other in unlike] == [None] * len(unlike)
 
 
 def test_a_plan_never_drops_the_graph():

@@ -14,6 +14,10 @@ from planner.layouts import Layout
 HOST_INDEX = -1
 
 
+# recognise(a, b, out) gives their addresses if they are like the arrays that it was made from, else None.
+Recogniser = Callable[[Any, Any, Any], "tuple[int, int, int] | None"]
+
+
 class Unreadable(Exception):
     """An object cannot be passed to a backend as it is."""
 
@@ -65,6 +69,10 @@ class Library(ABC):
     @abstractmethod
     def to_numpy(self, array: Any) -> np.ndarray:
         """The values of an integer array. For one on a GPU, waits for the current stream."""
+
+    def recogniser(self, a: Any, b: Any, out: Any) -> Recogniser | None:
+        """Quicker than three calls of `read`, if the library has a way. It keeps no array."""
+        return None
 
     def on_stream(self, device: int, stream: int) -> AbstractContextManager[Any]:
         """Makes `stream` the library's current one for a block."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from dsl_kernels.elements import FP8
 from planner import driver, lifetimes
-from planner.arrays.base import Description, Library
+from planner.arrays.base import Description, Library, Recogniser
 from planner.errors import UnsupportedError
 from planner.layouts import numpy_dtype
 
@@ -92,6 +92,21 @@ class CuPyLibrary(Library):
 
     def address(self, array: Any) -> int:
         return array.data.ptr
+
+    def recogniser(self, a: Any, b: Any, out: Any) -> Recogniser | None:
+        kind, device = self._cupy.ndarray, a.data.device_id
+        look = (a.dtype, b.dtype, out.dtype, a.shape, b.shape, out.shape, a.strides, b.strides, out.strides)
+
+        def recognise(a: Any, b: Any, out: Any) -> tuple[int, int, int] | None:
+            if type(a) is type(b) is type(out) is kind and look == (
+                (a.dtype, b.dtype, out.dtype, a.shape, b.shape, out.shape, a.strides, b.strides, out.strides)
+            ):
+                a, b, out = a.data, b.data, out.data
+                if a.device_id == b.device_id == out.device_id == device:
+                    return a.ptr, b.ptr, out.ptr
+            return None
+
+        return recognise
 
     def from_dlpack(self, producer: Any) -> Any:
         return self._cupy.from_dlpack(producer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 
 from dsl_kernels.elements import COMPLEX, ITEMSIZE
 from planner import driver, lifetimes
-from planner.arrays.base import HOST_INDEX, Description, Library, Unreadable
+from planner.arrays.base import HOST_INDEX, Description, Library, Recogniser, Unreadable
 from planner.errors import UnsupportedError
 from planner.layouts import Layout
 
@@ -64,21 +65,36 @@ class TorchLibrary(Library):
         return Description(dtype, tuple(array.shape), array.stride(), array.get_device(), address)
 
     def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> Any:
+        element, place = _element_and_place(dtype, device)
         if device == HOST_INDEX:
-            return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+            return torch.empty(shape, dtype=element, device=place)
         current = self.current_stream(device)
         if stream is not None and stream != current:
             with self.on_stream(device, stream):  # the allocator keeps each stream's blocks apart
                 return self.empty(shape, dtype, device)
         if not driver.is_capturing(current) or _owns_capture(device, current):
-            return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            return torch.empty(shape, dtype=element, device=place)
         with driver.relaxed_capture():
-            array = torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+            array = torch.empty(shape, dtype=element, device=place)
         lifetimes.keep(array.untyped_storage(), current)
         return array
 
     def address(self, array: Any) -> int:
         return array.data_ptr()
+
+    def recogniser(self, a: Any, b: Any, out: Any) -> Recogniser | None:
+        # torch.compile's guards check type, device, shape, strides and requires_grad in one call. They are
+        # private, so they are used only if they tell these tensors from others.
+        try:
+            guards = torch._C._dynamo.guards.TensorGuards
+            are_alike = guards(a, b, out, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            if not are_alike(a, b, out) or are_alike(a, b, out[None]) or are_alike(a, b, None):
+                return None
+        except (AttributeError, RuntimeError, TypeError):
+            return None
+        return lambda a, b, out: (
+            (a.data_ptr(), b.data_ptr(), out.data_ptr()) if are_alike(a, b, out) else None
+        )
 
     def from_dlpack(self, producer: Any) -> Any:
         return torch.from_dlpack(producer)
@@ -110,6 +126,13 @@ class TorchLibrary(Library):
     def resolved(self, array: Any, layout: Layout) -> Any:
         span = array.detach().as_strided((layout.span[1] // ITEMSIZE[layout.dtype],), (1,))
         return self.empty(span.shape, layout.dtype, array.get_device()).copy_(span)
+
+
+@cache
+def _element_and_place(dtype: str, device: int) -> tuple[Any, Any]:
+    return getattr(torch, dtype), torch.device("cpu") if device == HOST_INDEX else torch.device(
+        "cuda", device
+    )
 
 
 def _owns_capture(device: int, stream: int) -> bool:

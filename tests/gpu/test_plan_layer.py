@@ -167,6 +167,23 @@ def test_conjugated_and_negated_views_are_read_by_their_values(torch):
         )
 
 
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_plan_that_is_called_again_and_again_still_checks_each_call(request, library):
+    xp = request.getfixturevalue(library)
+    put = xp.asarray if library == "cupy" else lambda values: xp.tensor(values, device="cuda")
+    values = small_integers(129, 64)
+    x, b, out = put(values), put(values[:64]), put(values[:64])
+    plan = planner.plan(x[:64], b, alpha=2.0, backend="cublas")
+    shifted = x.reshape(-1)[1:4097].reshape(64, 64)
+    for a, target in [(x[:64], out), (x[64:128], out), (shifted, out), (x[:64], x[1:65]), (x[65:], b)]:
+        expected = 2 * np.array(a.tolist()) @ np.array(b.tolist())
+        assert plan(a, b, out=target) is target and plan._shortcut
+        np.testing.assert_array_equal(target.tolist(), expected)
+    for a in (x[:32], x[:64].T, put(values[:64].astype("float64")), values[:64]):
+        with pytest.raises(planner.InvalidProblemError):
+            plan(a, b, out=out)
+
+
 def test_strided_device_offsets_are_packed(cupy):
     a, b = cupy.ones((64, 64), "float16"), cupy.ones((2, 64, 64), "float16")
     out = planner.grouped_matmul(a, b, cupy.asarray([40, -1, 10, -1, 4], "int32")[::-2])

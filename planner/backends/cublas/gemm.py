@@ -55,12 +55,10 @@ def _bindings() -> Any:
 
 
 class _Thread(threading.local):
-    """CuPy keeps one handle for each thread and device. cuBLAS reads alpha and beta before it returns."""
+    """CuPy keeps one handle for each thread and device."""
 
     def __init__(self) -> None:
         self.handles: dict[int, int] = {}
-        self.scalars = create_string_buffer(32)
-        self.address = addressof(self.scalars)
 
 
 _thread = _Thread()
@@ -113,11 +111,18 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
     left, right = (way.b, way.a) if swap else (way.a, way.b)
     transpose_left, transpose_right = int(left.row_major != swap), int(right.row_major != swap)
 
+    def pack(alpha: Any, beta: Any) -> Any:
+        return create_string_buffer(scalars.pack(*_scalar_parts(way.dtype, alpha, beta)), 32)
+
+    one_and_zero = pack(1.0, 0.0)
+
     def gemm(
         m: int, n: int, k: int, batch: int, a: int, b: int, product: int, alpha: Any, beta: Any, stream: int
     ) -> None:
-        handle, address = handle_of(index), _thread.address
-        scalars.pack_into(_thread.scalars, 0, *_scalar_parts(way.dtype, alpha, beta))
+        handle, packed = handle_of(index), one_and_zero
+        if alpha != 1.0 or beta != 0.0:
+            packed = pack(alpha, beta)  # cuBLAS reads them before it returns
+        address = addressof(packed)
         if swap:
             m, n, a, b = n, m, b, a
         # Setting the stream also selects cuBLAS's own workspace, which it orders between streams and, in a
@@ -161,6 +166,6 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
         """Keeps each call's offsets within 32 bits, which not all of cuBLAS's batched kernels go beyond."""
         for start in range(0, batch, most):
             moved = [address + start * step for address, step in zip(rest[:3], steps, strict=True)]
-            gemm(m, n, k, min(most, batch - start), *moved, *rest[3:])  # type: ignore[call-arg]
+            gemm(m, n, k, min(most, batch - start), *moved, *rest[3:])
 
     return gemm if problem.batch[-1] <= most else gemm_in_parts
