@@ -54,7 +54,7 @@ class DeviceRows(Rows):
         self._arch = jit.architecture(facts.capability)
         self._kernels: dict[Any, Callable[..., None]] = {}
 
-    def _launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:
+    def launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:
         with driver.on_device(self.device):
             stream = self.library.current_stream(self.device)
             if (kernel := self._kernels.get(spec)) is not None:
@@ -64,7 +64,7 @@ class DeviceRows(Rows):
                 kernel = self._kernels[spec] = jit.load(jit.Kernel(spec.entry, spec, self._arch))
                 kernel(arguments, stream)
 
-    def _values_to_check(self, array: Array) -> np.ndarray | None:
+    def values_to_check(self, array: Array) -> np.ndarray | None:
         if os.environ.get("PLANNER_CHECK", "0") in ("", "0"):
             return None
         with driver.on_device(self.device):
@@ -79,7 +79,7 @@ class DeviceRows(Rows):
         if entries and width:
             strip = widest_strip(width, table)
             named = Indices(self.address(indices), rows, skip)
-            self._launch(
+            self.launch(
                 specs.Gather(ITEMSIZE[table.dtype], strip, dtype_of(indices)),
                 specs.GatherArguments(_matrix(table), named, self.address(out), entries, width // strip),
             )
@@ -126,7 +126,7 @@ class DeviceRows(Rows):
             segments=segments.number,
             strips=width // strip,
         )
-        self._launch(spec, arguments)
+        self.launch(spec, arguments)
         return out
 
     def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
@@ -142,7 +142,7 @@ class DeviceRows(Rows):
                 segments=segments.number,
                 strips=1,
             )
-            self._launch(specs.Reduce(dtype, 1, "share", dtype_of(indices)), arguments)
+            self.launch(specs.Reduce(dtype, 1, "share", dtype_of(indices)), arguments)
         return out
 
     def dot(
@@ -167,7 +167,7 @@ class DeviceRows(Rows):
                 entries=entries,
                 strips=one.shape[1] // strip,
             )
-            self._launch(specs.Dot(one.dtype, other.dtype, dtype, strip, dtype_of(right_rows)), arguments)
+            self.launch(specs.Dot(one.dtype, other.dtype, dtype, strip, dtype_of(right_rows)), arguments)
         return out
 
     def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
@@ -197,7 +197,7 @@ class DeviceRows(Rows):
                 shift=shift,
                 divisor=divisor or 1,
             )
-            self._launch(specs.SortPass(dtype_of(keys)), arguments)
+            self.launch(specs.SortPass(dtype_of(keys)), arguments)
             keys = sorted_keys
         if not single:
             self._search(keys, boundaries, shift=0)
@@ -208,14 +208,14 @@ class DeviceRows(Rows):
         arguments = specs.SearchArguments(
             self.address(values), length, step, self.address(out), out.shape[0], shift
         )
-        self._launch(specs.Search(), arguments)
+        self.launch(specs.Search(), arguments)
 
     def boundaries(self, offsets: Array, entries: int, closed: bool) -> Array:
         given = offsets.shape[0]
         count = given if closed else given + 1
         out, maxima = self.empty((count,), "int32"), self.empty((specs.MAX_SPANS,), "int32")
         addresses = (self.address(offsets), self.address(maxima), self.address(out))
-        self._launch(
+        self.launch(
             specs.RunningMaximum(dtype_of(offsets)),
             specs.RunningMaximumArguments(*addresses, given, count, _span(count, specs.SCAN_TILE), entries),
         )
@@ -233,7 +233,7 @@ class DeviceRows(Rows):
         out = self.empty((rows, width), dtype)
         if rows and width:
             strip = widest_strip(width, source)
-            self._launch(
+            self.launch(
                 specs.Activate(activation, source.dtype, dtype, strip),
                 specs.ActivateArguments(_matrix(source), self.address(out), rows, width // strip),
             )
@@ -251,7 +251,7 @@ class DeviceRows(Rows):
             strip = widest_strip(width, source, incoming, self.library.describe(z_grad))
             weight_dtype = None if weights is None else dtype_of(weights)
             addresses = (self.address(weights), self.address(z_grad), self.address(weights_grad))
-            self._launch(
+            self.launch(
                 specs.ActivateBackward(activation, source.dtype, incoming.dtype, strip, weight_dtype),
                 specs.ActivateBackwardArguments(
                     _matrix(source), _matrix(incoming), *addresses, rows, width // strip

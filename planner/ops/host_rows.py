@@ -56,7 +56,7 @@ class HostRows(Rows):
         description = self.library.describe(array)
         return description.layout.view(description.address)
 
-    def _values_to_check(self, array: Array) -> np.ndarray:
+    def values_to_check(self, array: Array) -> np.ndarray:
         return self.read(array)
 
     def _result(self, values: np.ndarray, dtype: str) -> Array:

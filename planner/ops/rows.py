@@ -117,7 +117,7 @@ class Rows(ABC):
         """
 
     @abstractmethod
-    def _values_to_check(self, array: Array) -> np.ndarray | None:
+    def values_to_check(self, array: Array) -> np.ndarray | None:
         """The values of an integer array, if bad ones should raise here."""
 
     def empty(self, shape: Sequence[int], dtype: str) -> Array:
@@ -152,7 +152,7 @@ class Rows(ABC):
         return self.library.describe(array).strides
 
     def check_indices(self, indices: Array, rows: int) -> None:
-        values = self._values_to_check(indices)
+        values = self.values_to_check(indices)
         if values is not None and (outside := (values < 0) | (values >= rows)).any():
             at = tuple(np.argwhere(outside)[0].tolist())
             raise InvalidProblemError(
@@ -160,7 +160,7 @@ class Rows(ABC):
             )
 
     def check_offsets(self, offsets: Array, entries: int) -> None:
-        values = self._values_to_check(offsets)
+        values = self.values_to_check(offsets)
         if values is not None and len(values):
             checked_boundaries(values, False, entries)
 

@@ -36,6 +36,14 @@ def require_tensors(**arguments: Any) -> None:
             )
 
 
+def as_tensor(boundaries: Any) -> Tensor | None:
+    if boundaries is None or isinstance(boundaries, Tensor):
+        return boundaries
+    if isinstance(boundaries, (list, tuple, range)):
+        return torch.tensor(boundaries, device="cpu", dtype=None if len(boundaries) else torch.int64)
+    return torch.from_dlpack(boundaries).clone()  # the backward pass reads them later
+
+
 def is_autocasting(tensor: Tensor) -> bool:
     return tensor.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(tensor.device.type)
 

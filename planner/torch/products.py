@@ -13,7 +13,7 @@ from planner.calls import Arguments, Options, members_of
 from planner.chooser import backends_for
 from planner.errors import InvalidProblemError, UnsupportedError
 from planner.layouts import dtype_name
-from planner.torch.glue import autocast, needs_gradient, require_tensors
+from planner.torch.glue import as_tensor, autocast, needs_gradient, require_tensors
 from planner.torch.product_operator import encode_backend, product
 from planner.validation import check_options
 
@@ -78,7 +78,7 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
             f"the result is {dtype}, which cannot carry a gradient; give an out_dtype of 16 bits or more, "
             "or call under torch.no_grad()"
         )
-    groups = _as_tensor(offsets if ends is None else ends), ends is not None
+    groups = as_tensor(offsets if ends is None else ends), ends is not None
     epilogue = scale, _number("beta", beta), options.activation, dtype
     route = options.precision, encode_backend(options.backend)
     keep = differentiable and options.activation not in (None, "relu")
@@ -104,14 +104,6 @@ def _number(name: str, value: Any) -> Any:
     if not isinstance(value, Complex):
         raise InvalidProblemError(f"{name} is a {type(value).__name__}; give a number")
     return complex(value) if value.imag else float(value.real)
-
-
-def _as_tensor(boundaries: Any) -> Tensor | None:
-    if boundaries is None or isinstance(boundaries, Tensor):
-        return boundaries
-    if isinstance(boundaries, (list, tuple, range)):
-        return torch.tensor(boundaries, device="cpu", dtype=None if len(boundaries) else torch.int64)
-    return torch.from_dlpack(boundaries).clone()  # the backward pass reads them later
 
 
 def _result_dtype(a: Tensor, out: Tensor | None, out_dtype: Any) -> torch.dtype:
