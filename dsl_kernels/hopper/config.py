@@ -111,12 +111,13 @@ class SharedLayout:
         self.stage_bytes = self.a.bytes + self.b.bytes
 
         free = SHARED_BYTES - _CONTROL_BYTES
-        staged = stores_by_tma(spec)
+        staged = is_staged(spec)
         self.stages = min((free - staged * MATH_GROUPS * 2 * _SMALL_BUFFER) // self.stage_bytes, _MAX_STAGES)
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
         self.buffer_bytes = _LARGE_BUFFER if spare >= 2 * _LARGE_BUFFER else _SMALL_BUFFER
         self.buffers = min(spare // self.buffer_bytes, 4) if staged else 0  # For each math warpgroup.
         self.out_box = self._out_box(spec) if staged else None
+        self.tma_out_box = self.out_box if stores_by_tma(spec) else None
 
         self.buffers_start = self.stages * self.stage_bytes
         self.control_start = self.buffers_start + MATH_GROUPS * self.buffers * self.buffer_bytes
@@ -139,11 +140,14 @@ def ragged_axis(spec: GemmSpec) -> str | None:
     return spec.form[-1] if spec.form.startswith("ragged") else None
 
 
-def stores_by_tma(spec: GemmSpec) -> bool:
+def is_staged(spec: GemmSpec) -> bool:
     """Whether the result goes through shared memory. Only 16-bit elements can be transposed on the way."""
-    size, contiguous = ITEMSIZE[spec.out.dtype], spec.out.contiguous
-    fits = size == 2 or (size < 8 and contiguous == "n")
-    return spec.out.aligned and fits and contiguous != ragged_axis(spec)
+    size = ITEMSIZE[spec.out.dtype]
+    return size == 2 or (size < 8 and spec.out.contiguous == "n")
+
+
+def stores_by_tma(spec: GemmSpec) -> bool:
+    return is_staged(spec) and spec.out.aligned and spec.out.contiguous != ragged_axis(spec)
 
 
 def contiguous_axes(dtype: str, own_axis: str, ragged: str | None) -> list[str]:

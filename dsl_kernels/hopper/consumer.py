@@ -53,13 +53,13 @@ class MathGroup:
         )
         sums = mainloop.fragments(mainloop.run(position, tile))
         box = block.layout.out_box
-        if self.map_out is None or box is None:
+        if box is None:
             epilogue.store_directly(sums)
             return buffer
-        view = TmaView(block.spec, self.map_out, "out", box, arrays)
-        return StagedStore(block, view, self.group, self.warp).store(
-            epilogue, sums, tile, mainloop.first_row, buffer
-        )
+        out = arrays.matrix("out", block.spec.out.dtype)
+        target = out if self.map_out is None else TmaView(block.spec, self.map_out, "out", box, arrays)
+        store = StagedStore(block, box, target, self.group, self.warp)
+        return store.store(epilogue, sums, tile, mainloop.first_row, buffer)
 
     def _zero(self, tile: Tile) -> None:
         block, out = self.block, self.block.spec.out

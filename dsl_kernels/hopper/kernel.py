@@ -36,7 +36,7 @@ def launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
         else make_tensor_map(spec, arguments, name, side.box, side.peers)
         for name, side in (("a", layout.a), ("b", layout.b))
     )
-    out = make_tensor_map(spec, arguments, "out", layout.out_box, 1) if layout.out_box else None
+    out = make_tensor_map(spec, arguments, "out", layout.tma_out_box, 1) if layout.tma_out_box else None
     hopper_gemm(spec, arguments, a, b, out).launch(
         grid=(Int32(arguments.geometry.blocks), 1, 1),
         block=(_THREADS, 1, 1),

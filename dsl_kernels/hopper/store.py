@@ -1,25 +1,35 @@
-"""The staged store: a warpgroup writes a box of results to shared memory, and TMA takes it from there."""
+"""The staged store: a warpgroup writes a box of results to shared memory, whence it goes out line by line."""
 
-from typing import Any
+from typing import Any, Final
 
 import cutlass
 from cutlass import Int32, cute
 
 from dsl_kernels import ptx
+from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue
 from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
+from dsl_kernels.hopper.config import Box
 from dsl_kernels.hopper.tma import TmaView
 from schedulers.tile import Tile
 
+_THREADS: Final = 128
+_LINES_IN_FLIGHT: Final = 8  # Of one thread.
+
+# A box's inner position and where that axis ends, then the same for the outer axis.
+Corner = tuple[Int32, Int32, Int32, Int32]
+
 
 class StagedStore:
-    """One warpgroup's. Its buffers are used in turn, and its first warp talks to TMA."""
+    """One warpgroup's. Its buffers are used in turn. TMA empties them, or where it cannot, the threads."""
 
-    def __init__(self, block: ThreadBlock, view: TmaView, group: Int32, warp: Int32) -> None:
+    def __init__(
+        self, block: ThreadBlock, box: Box, target: TmaView | Matrix, group: Int32, warp: Int32
+    ) -> None:
         self.block = block
-        self.view = view
-        self.box = box = view.box
+        self.box = box
+        self.target: Any = target
         self.group = group
         self.warp = warp
         self.layout = layout = block.layout
@@ -50,22 +60,51 @@ class StagedStore:
             shared = self.buffers + buffer * self.layout.buffer_bytes
             results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8))
             (self._write_matrices if self.box.itemsize == 2 else self._write_pairs)(shared, results)
-            publish_to_async_proxy()
-            # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
-            ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
-            self.block.sync_group(self.group)
-            row, column = tile.row + first_row + offset, tile.col + col
-            self._send(
-                shared, *((row, column, tile.col_end) if self.transposed else (column, row, tile.row_end))
-            )
+            rows, cols = (tile.row + first_row + offset, tile.row_end), (tile.col + col, tile.col_end)
+            send = self._send_by_tma if isinstance(self.target, TmaView) else self._send_by_threads
+            send(shared, rows + cols if self.transposed else cols + rows)
             buffer = ptx.select(buffer == self.layout.buffers - 1, Int32(0), buffer + 1)
         return buffer
 
     @cute.jit
-    def _send(self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> None:
+    def _send_by_tma(self, shared: Int32, corner: Corner) -> None:
+        inner, _inner_end, outer, outer_end = corner
+        publish_to_async_proxy()
+        # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
+        ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
+        self.block.sync_group(self.group)
         if self.warp == 0:
-            self.view.store(shared, inner, outer, outer_end)
+            self.target.store(shared, inner, outer, outer_end)
             ptx.asm("cp.async.bulk.commit_group;")
+
+    @cute.jit
+    def _send_by_threads(self, shared: Int32, corner: Corner) -> None:
+        """Neighbouring lanes write neighbouring elements, which fills whole sectors."""
+        inner, inner_end, outer, outer_end = corner
+        thread, box, out = self.warp * 32 + cute.arch.lane_idx(), self.box, self.target
+        line, place = thread >> (box.inner.bit_length() - 1), thread & (box.inner - 1)
+        lines = ptx.select(inner_end - inner > place, cutlass.min(outer_end - outer, box.outer), 0)
+        position = (inner + place, outer) if cutlass.const_expr(self.transposed) else (outer, inner + place)
+        first, step = (
+            out.at(*position),
+            (out.col if cutlass.const_expr(self.transposed) else out.row) * box.itemsize,
+        )
+        self.block.sync_group(self.group)  # All have also finished reading the buffer before.
+        together = _THREADS // box.inner
+        count = min(_LINES_IN_FLIGHT, box.outer // together)
+        for start in cutlass.range(line, lines, together * count, unroll=1):
+            self._copy_lines(
+                [start + together * turn for turn in range(count)], lines, shared, place, first, step
+            )
+
+    def _copy_lines(
+        self, lines: list[Int32], end: Int32, shared: Int32, place: Int32, first: Any, step: Any
+    ) -> None:
+        size = self.box.itemsize
+        sources = [shared + self._swizzled(line, place * size) for line in lines]
+        elements = [ptx.asm(f"ld.shared.u{8 * size} $0, [$1];", [Int32], [source])[0] for source in sources]
+        for line, bits in zip(lines, elements, strict=True):
+            ptx.store_bits(size, first + line * step, bits, line < end)
 
     def _write_matrices(self, shared: Int32, results: list[list[Any]]) -> None:
         """stmatrix takes two fragments as four 8 x 8 matrices, and one line's address from each lane."""

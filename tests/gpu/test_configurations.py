@@ -20,8 +20,8 @@ OFFSETS = np.cumsum([5, *SIZES], dtype=np.int32)
 TOTAL = int(OFFSETS[-1]) + 300
 
 
-def call(a, b, layouts=(ROWS, COLUMNS), **keywords):
-    layouts = {"a": layouts[0], "b": layouts[1], "out": ROWS}
+def call(a, b, layouts=(ROWS, COLUMNS), out=ROWS, **keywords):
+    layouts = {"a": layouts[0], "b": layouts[1], "out": out}
     return Call("cupy", a, b, layouts=layouts, exact="activation" not in keywords, **keywords)
 
 
@@ -32,6 +32,10 @@ def dense(draw):
 def other_majors(draw):
     a, b = draw((2, 650, 200), "float16"), draw((2, 200, 584), "float16")
     return call(a, b, (COLUMNS, ROWS), bias=draw((2, 584), "float32"), out_dtype="float32"), FEW_SMS
+
+
+def odd_result(draw):
+    return call(draw((333, 72)), draw((72, 585)), out=Layout("rows", "shifted")), FEW_SMS
 
 
 def few_rows(draw):
@@ -64,7 +68,8 @@ def listed(draw):
 
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize(
-    "scenario", [dense, other_majors, few_rows, integers, ragged_rows, gated_rows, ragged_sum, listed]
+    "scenario",
+    [dense, other_majors, odd_result, few_rows, integers, ragged_rows, gated_rows, ragged_sum, listed],
 )
 def test_every_candidate_is_right(scenario, shard):
     checked, max_sms = scenario(Values().small_integers)

@@ -35,7 +35,7 @@ class ListRunner:
         self._boxes: list[Box] = []
         if isinstance(route.spec.config, HopperConfig):
             layout = SharedLayout(route.spec)
-            self._boxes = [layout.a.box, layout.b.box, *filter(None, [layout.out_box])]
+            self._boxes = [layout.a.box, layout.b.box, *filter(None, [layout.tma_out_box])]
         self._maps: dict[tuple[int, int], Any] = {}
 
         self._words = np.zeros(size // 8, np.int64)
