@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 
+from planner import jagged
 from planner.api import grouped_matmul, matmul, plan, plan_grouped
 from planner.backends.ozaki.options import Ozaki
 from planner.backends.ozaki.prepared import prepare
@@ -22,6 +23,7 @@ __all__ = [
     "embedding_bag",
     "embedding_bag_backward",
     "grouped_matmul",
+    "jagged",
     "matmul",
     "moe",
     "plan",

@@ -30,6 +30,7 @@ SUITES = {
     "list": "planner.bench.grouped:LIST",
     "ozaki": "planner.bench.ozaki:OZAKI",
     "layer": "planner.bench.layer:LAYER",
+    "jagged": "planner.bench.jagged:JAGGED",
     "chooser": "planner.bench.chooser:CHOOSER",
     "overhead": "planner.bench.overhead:OVERHEAD",
 }

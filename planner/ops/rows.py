@@ -216,9 +216,9 @@ def holds_foreign_inputs(function: Callable[_Parameters, Array]) -> Callable[_Pa
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:
         result = function(*arguments, **keywords)
-        foreign = [
-            v for v in (*arguments, *keywords.values()) if hasattr(v, "__dlpack__") and not is_tensor(v)
-        ]
+        # torch.compile cannot look for an attribute of a symbolic number.
+        others = [v for v in (*arguments, *keywords.values()) if not isinstance(v, (int, float))]
+        foreign = [v for v in others if hasattr(v, "__dlpack__") and not is_tensor(v)]
         if foreign and (foreign := list(filter(arrays.is_foreign, foreign))):
             rows = rows_of(result[0] if isinstance(result, tuple) else result)
             if rows.device != HOST_INDEX:

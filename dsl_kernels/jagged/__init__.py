@@ -1,0 +1,1 @@
+"""Kernels over variable-length sequences. `specs` describes them all."""

@@ -1,0 +1,145 @@
+"""What turns a tile of scores into the weights of the second product, forwards and backwards."""
+
+import operator
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import cutlass
+from cutlass import Int32
+
+from dsl_kernels import ptx
+from dsl_kernels.epilogue import numbers
+from dsl_kernels.jagged import fragments
+from dsl_kernels.jagged.control import update_when
+from dsl_kernels.jagged.fragments import Grid, column_offset, lane_position, mapped
+from dsl_kernels.jagged.specs import Tiles, score_type
+from dsl_kernels.jagged.work import Item, Matrix, exponential, larger, lowest, matrix_of, over_lanes
+
+_ROW_LANES = (1, 2)  # the distances between the four lanes that share a row
+
+
+class Attention:
+    """One warp's rows, from `row` on, against `length` inner rows. Only group 0 has side effects."""
+
+    def __init__(
+        self, spec: Tiles, arguments: Any, item: Item, row: Int32, length: Int32, group: Int32
+    ) -> None:
+        self.spec, self.arguments, self.item = spec, arguments, item
+        self.row, self.length, self.group = row, length, group
+        self.dtype = score_type(spec.dtype)
+        self.kind = numbers.NUMBER[self.dtype]
+        self.divisor = self.kind(arguments.divisor)
+        self.scale = 1.0 / self.divisor
+        self.statistics = matrix_of(arguments.statistics, self.dtype, item)
+
+    def _corner(self, view: Any, first: Int32) -> Matrix:
+        assert self.spec.bias
+        return matrix_of(view, self.spec.bias, self.item).past(self.row, first)
+
+    def _biased(self, first: Int32, scores: Grid) -> Grid:
+        if not self.spec.bias:
+            return scores
+        return fragments.add_from(self.spec.bias, self._corner(self.arguments.square, first), scores)
+
+    def _cut(self, first: Int32, grid: Grid, absent: float) -> Grid:
+        """Replace what lies past the last inner row."""
+        left = self.length - first - lane_position()[1]
+        return update_when(
+            self.length - first < self.spec.shape.inner,
+            lambda grid: mapped(lambda r, c, v: ptx.select(left > column_offset(c), v, absent), grid),
+            grid,
+        )
+
+    def _masked(self, first: Int32, grid: Grid) -> Grid:
+        if not self.spec.masked:
+            return grid
+        row, column = lane_position()
+        lead = (first - self.row) + (column - row)  # of the inner row over the outer
+        keeps = operator.le if self.spec.transposed else operator.ge
+        return mapped(lambda r, c, v: ptx.select(keeps(lead, 8 * r - column_offset(c)), v, 0.0), grid)
+
+
+class Forward(Attention):
+    """The softmax runs along: its state is each row's maximum so far, and this lane's share of the sum."""
+
+    def start(self) -> list[Any]:
+        return [(lowest(self.kind), self.kind(0))] * (self.spec.shape.rows // 8)
+
+    def weigh(
+        self, first: Int32, products: list[Grid], sums: Grid, state: list[Any]
+    ) -> tuple[Grid, Grid, Any]:
+        scores = self._cut(first, self._biased(first, products[0]), float("-inf"))
+        weights, decays, updated = [], [], []
+        for row, (top, total) in zip(scores, state, strict=True):
+            higher = over_lanes(reduce(larger, row, top), larger, _ROW_LANES)
+            decays.append(exponential(top - higher))
+            weights.append([exponential(score - higher) for score in row])
+            updated.append((higher, sum(weights[-1], total * decays[-1])))
+        return self._masked(first, weights), mapped(lambda r, c, v: v * decays[r], sums), updated
+
+    def finish(self, sums: Grid, state: list[Any]) -> Grid:
+        row, column = lane_position()
+        own, factors = self.statistics.past(self.row + row, 0), []
+        for r, (top, total) in enumerate(state):
+            inverse = ptx.select(self.length > 0, 1.0 / over_lanes(total, operator.add, _ROW_LANES), 0.0)
+            wanted = (own.height > 8 * r) & (column == 0) & (self.group == 0)
+            for place, value in enumerate((top, inverse)):
+                numbers.store(self.dtype, own.at(8 * r, place), value, wanted)
+            factors.append(inverse * self.scale)
+        return mapped(lambda r, c, value: value * factors[r], sums)
+
+
+class Backward(Attention):
+    """The softmax is recomputed from its statistics. Those of the outer rows are the state."""
+
+    def start(self) -> list[Any]:
+        if self.spec.transposed:
+            return []
+        return self._read_queries(self.row + lane_position()[0], range(0, self.spec.shape.rows, 8))
+
+    def _read_queries(self, first: Int32, further: Any) -> list[Any]:
+        """Each one's maximum, inverse sum and, where it is needed, delta."""
+        statistics = self.statistics.past(first, 0)
+        columns = [(statistics, 0), (statistics, 1)]
+        if self.spec.mode == "scores_grad":
+            columns.append((matrix_of(self.arguments.deltas, self.dtype, self.item).past(first, 0), 0))
+        return [
+            [
+                numbers.load(self.dtype, m.at(row, place), self.kind, statistics.height > row)
+                for m, place in columns
+            ]
+            for row in further
+        ]
+
+    def weigh(
+        self, first: Int32, products: list[Grid], sums: Grid, state: list[Any]
+    ) -> tuple[Grid, Grid, Any]:
+        spec, queries = self.spec, state
+        if spec.transposed:
+            offsets = map(column_offset, range(spec.shape.inner // 4))
+            queries = self._read_queries(first + lane_position()[1], offsets)
+
+        def of_query(r: int, c: int, place: int) -> Any:
+            return queries[c if spec.transposed else r][place]
+
+        weights = mapped(
+            lambda r, c, score: exponential(score - of_query(r, c, 0)) * of_query(r, c, 1),
+            self._biased(first, products[0]),
+        )
+        if spec.mode == "values_grad":
+            return self._cut(first, self._masked(first, weights), 0.0), sums, state
+        slopes = self._masked(first, products[1])
+        # The division waits for the sums, as the weights could underflow in float16.
+        weights = mapped(
+            lambda r, c, share: share * (slopes[r][c] - of_query(r, c, 2) * self.divisor), weights
+        )
+        if spec.bias and spec.transposed:
+            target = self._corner(self.arguments.square_grad, first)
+            rows = cutlass.min(target.height, self.item.side - self.row)
+            target = replace(target, height=ptx.select(self.group == 0, rows, 0))
+            fragments.store_directly(spec.bias, target, mapped(lambda r, c, v: v * self.scale, weights))
+        return self._cut(first, weights, 0.0), sums, state
+
+    def finish(self, sums: Grid, state: list[Any]) -> Grid:
+        return mapped(lambda r, c, value: value * self.scale, sums)

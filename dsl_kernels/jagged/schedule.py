@@ -1,0 +1,126 @@
+"""One thread block turns offsets, which may be bad, into a table of work."""
+
+import operator
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from dsl_kernels import chunks, ptx
+from dsl_kernels.jagged.control import each, fold, when
+from dsl_kernels.jagged.specs import Schedule, ScheduleArguments
+from dsl_kernels.jagged.work import load_shared, side_between, store_shared
+from dsl_kernels.rows.memory import Value, read, write
+from schedulers.tile import count_blocks
+from schedulers.warp import LANES
+
+_THREADS = 1024  # also the number of classes of length
+
+
+@cute.jit
+def launch(spec: Constexpr, arguments: ScheduleArguments, stream: Any) -> None:
+    _schedule(spec, arguments).launch(
+        grid=(1, 1, 1), block=(_THREADS, 1, 1), stream=stream, use_pdl=ptx.has_dependent_launch()
+    )
+
+
+@cute.kernel
+def _schedule(spec: Constexpr, arguments: ScheduleArguments) -> None:
+    ptx.wait_for_earlier_kernels()
+    ptx.let_next_kernel_start()
+    _Scheduler(spec, arguments).run()
+
+
+class _Scheduler:
+    """A counting sort of the items by the length of their sequence. Their order changes no result."""
+
+    def __init__(self, spec: Schedule, arguments: Any) -> None:
+        self.spec, self.arguments, self.table = spec, arguments, arguments.table
+        self.thread = cute.arch.thread_idx()[0]
+        self.sequences, self.tile = Int32(self.table.sequences), Int32(self.table.tile)
+        self.cursors = Int32(cute.arch.alloc_smem(Int32, _THREADS).toint())
+
+    def run(self) -> None:
+        table, own_cursor = self.table, self.cursors + 4 * self.thread
+        store_shared(own_cursor, Int32(0))
+        first_row = self._offset(Int32(0))
+        when(self.thread == 0, lambda: self._write_edge(Int32(0), first_row, Int64(0)))
+        rounds = count_blocks(self.sequences, _THREADS)
+        _, _, fitting = fold(rounds, self._measure, (first_row, Int64(0), Int32(0)))
+        cute.arch.sync_threads()
+
+        before, _, items = _scan(load_shared(own_cursor, Int32), operator.add)
+        store_shared(own_cursor, before)
+        cute.arch.sync_threads()
+        last_row = read("int32", table.begins, fitting, Boolean(True))
+        last_element = read("int64", table.starts, fitting, Boolean(True))
+        each(self.thread, fitting, _THREADS, self._list_items)
+        for word, value in enumerate((items, fitting, first_row, last_row, last_element)):
+            write("int64", table.summary, word, value, self.thread == 0)
+
+    def _offset(self, position: Int32) -> Int32:
+        offset = Int64(read(self.spec.dtype, self.arguments.offsets, position, position <= self.sequences))
+        return Int32(cutlass.max(cutlass.min(offset, self.arguments.rows), Int64(0)))
+
+    def _write_edge(self, position: Int32, row: Int32, element: Int64) -> None:
+        exists, lengthened = position <= self.sequences, self.arguments.lengthened
+        write("int32", self.table.begins, position, row, exists)
+        write("int64", self.table.starts, position, element, exists)
+        write(self.spec.dtype, lengthened, position, row + position, exists & (lengthened != 0))
+
+    def _measure(self, number: Int32, state: tuple[Int32, Int64, Int32]) -> tuple[Int32, Int64, Int32]:
+        """Find the edges of the next sequences, and count their items."""
+        row, element, fitting = state
+        sequence = number * _THREADS + self.thread
+        begin, end, last_row = (cutlass.max(row, v) for v in _scan(self._offset(sequence + 1), cutlass.max))
+        side = side_between(self.table, begin, end)
+        _, through, area = _scan(Int64(side) * Int64(side), operator.add)
+        self._write_edge(sequence + 1, end, element + through)
+        fits = (sequence < self.sequences) & (element + through <= self.arguments.capacity)
+        when(fits, lambda: self._claim(side))
+        return last_row, element + area, fitting + ptx.asm("bar.red.popc.u32 $0, 0, $1;", [Int32], [fits])[0]
+
+    def _claim(self, side: Int32) -> Int32:
+        """Advance the cursor of a side's class past its items. There are 16 classes to an octave."""
+        size = ((Float32(side) + 0.5).bitcast(Int32) >> 19) - (126 << 4)
+        cursor = self.cursors + 4 * (_THREADS - 1 - size)
+        return ptx.asm("atom.shared.add.u32 $0, [$1], $2;", [Int32], [cursor, count_blocks(side, self.tile)])[
+            0
+        ]
+
+    def _list_items(self, sequence: Int32) -> None:
+        begin, end = (read("int32", self.table.begins, sequence + step, Boolean(True)) for step in (0, 1))
+        side = side_between(self.table, begin, end)
+        first = self._claim(side)
+
+        def record(number: Int32) -> None:
+            address = self.table.records + Int64(first + number) * 16
+            chunks.store(address, (sequence, begin, side, number * self.tile))
+
+        each(0, count_blocks(side, self.tile), 1, record)
+
+
+def _scan(value: Value, combine: Any) -> tuple[Value, Value, Value]:
+    """The threads' values combined: up to this thread, through it, and all. 0 is neutral to `combine`."""
+    kind, lane, warp = type(value), cute.arch.lane_idx(), cute.arch.thread_idx()[0] >> 5
+    size = kind.width // 8
+    totals = Int32(cute.arch.alloc_smem(kind, LANES).toint())
+
+    def in_warp(value: Value) -> tuple[Value, Value]:
+        for distance in (1, 2, 4, 8, 16):
+            value = combine(value, from_below(value, distance))
+        return from_below(value, 1), value
+
+    def from_below(value: Value, distance: int) -> Value:
+        return ptx.select(lane >= distance, kind(cute.arch.shuffle_sync_up(value, distance)), 0)
+
+    before, through = in_warp(value)
+    when(lane == LANES - 1, lambda: store_shared(totals + size * warp, through))
+    cute.arch.sync_threads()  # callers pass another barrier before they come here again
+    warps_before, warps_through = in_warp(load_shared(totals + size * lane, kind))
+    floor = kind(cute.arch.shuffle_sync(warps_before, warp))
+    return (
+        combine(floor, before),
+        combine(floor, through),
+        kind(cute.arch.shuffle_sync(warps_through, LANES - 1)),
+    )

@@ -1,0 +1,66 @@
+"""Checks of the jagged arguments. They read only shapes and types, so that PyTorch can trace them."""
+
+import sys
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, Final
+
+from dsl_kernels.elements import FP8, ITEMSIZE
+from planner.errors import InvalidProblemError, UnsupportedError
+from planner.ops.checks import INDEX_TYPES, ROW_TYPES, dtype_of, expect
+from planner.problem import MAX_EXTENT
+
+FLOATS: Final = (*ROW_TYPES, *sorted(FP8))
+COPYABLE: Final = (*FLOATS, *INDEX_TYPES)
+_LONGEST_AXIS: Final = MAX_EXTENT - 4096  # threads count a little past the end
+_LARGEST_TOTAL: Final = 2**62
+
+
+def expect_array(name: str, array: Any, dtypes: Sequence[str], shape: Sequence[int | str]) -> None:
+    """As `expect`, within the limits. A last extent of "[D]" may be absent."""
+    if shape[-1] == "[D]" and getattr(array, "ndim", None) == len(shape) - 1:
+        shape = shape[:-1]
+    expect(name, array, dtypes, shape)
+    for extent in array.shape:
+        if extent > _LONGEST_AXIS:
+            raise UnsupportedError(f"{name} has an axis of {extent}; the limit is {_LONGEST_AXIS}")
+
+
+def expect_blocks(blocks: Any, dtypes: Sequence[str]) -> None:
+    expect("blocks", blocks, dtypes, ("elements",))
+
+
+def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXIS) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.SymInt):
+        return value
+    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or value < least:
+        raise InvalidProblemError(f"{name} is {value!r}; give an integer of at least {least}")
+    if value > most:
+        raise UnsupportedError(f"{name} is {value}; the limit is {most}")
+    return value if isinstance(value, int) else int(value)
+
+
+def given_total(total: Any, out: Any, blocked: bool) -> Any:
+    """The length of a result, if `total` or `out` tells it."""
+    if total is None and out is not None:
+        if not getattr(out, "ndim", 0):
+            raise InvalidProblemError(f"out is a {type(out).__name__} with no axes; give an array")
+        total = out.shape[0]
+    return (
+        None
+        if total is None
+        else expect_count("total", total, 0, _LARGEST_TOTAL if blocked else _LONGEST_AXIS)
+    )
+
+
+def expect_padding(value: Any, array: Any) -> int | float:
+    dtype = dtype_of(array)
+    if not isinstance(value, (int, float, Real)):
+        raise InvalidProblemError(f"padding_value is {value!r}; give a real number")
+    if dtype not in INDEX_TYPES:
+        return float(value)
+    bound = 2 ** (8 * ITEMSIZE[dtype] - 1)
+    if not -bound <= value < bound or int(value) != value:
+        raise InvalidProblemError(f"padding_value is {value!r}; give an integer that {dtype} holds")
+    return int(value)

@@ -1,0 +1,119 @@
+"""The primitives over a batch of sequences. Each works on parts: arrays seen as a matrix per sequence."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from math import prod
+from typing import Any, Literal, NamedTuple
+
+from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.jagged.specs import View
+from planner import driver
+from planner.ops.rows import Array, Rows
+
+Operation = Literal["copy", "add", "subtract", "multiply"]
+Reduction = Literal["softmax", "gradient", "sum"]
+
+
+class Part(NamedTuple):
+    array: Array  # keeps the memory alive
+    dtype: str
+    view: View
+    size: int = 0  # as a result, the elements of the array, in which all that no sequence owns is zeroed
+
+    def transposed(self) -> Part:
+        return self._replace(view=self.view.transposed())
+
+    def changed(self, skipped: int = 0, **fields: int) -> Part:
+        """Another view of the array, which starts `skipped` elements later."""
+        address = self.view.address + skipped * ITEMSIZE[self.dtype]
+        return Part(self.array, self.dtype, self.view._replace(address=address, **fields))
+
+
+class Attention(NamedTuple):
+    """softmax(queries @ keys.T + bias) @ values / divisor. A mask then drops the keys before each query."""
+
+    queries: Part
+    keys: Part
+    values: Part
+    bias: Part | None
+    statistics: Part  # each query's largest score, and 1 over the sum of its exponentials
+    divisor: int
+    masked: bool
+
+
+class Gradients(NamedTuple):
+    queries: Part
+    keys: Part
+    values: Part
+    bias: Part | None
+
+
+class Extent(NamedTuple):
+    """What the arrays of a call can hold. A block's side is its sequence's length less `trim`."""
+
+    rows: int
+    capacity: int
+    trim: int
+
+
+class Sequences(ABC):
+    def __init__(self, rows: Rows, count: int, extent: Extent) -> None:
+        self.primitives, self.count, self.extent = rows, count, extent
+
+    def rows(self, array: Array) -> Part:
+        """Of an array (T,) or (T, D)."""
+        dtype, shape, strides, _, address = self.primitives.library.describe(array)
+        row, column, width = strides[0], (*strides, 1)[1], (*shape, 1)[1]
+        return Part(array, dtype, View(address, 0, row, row, column, width=width), prod(shape))
+
+    def dense(self, array: Array) -> Part:
+        """Of an array (B, L) or (B, L, D)."""
+        dtype, shape, strides, _, address = self.primitives.library.describe(array)
+        view = View(address, strides[0], 0, strides[1], (*strides, 1)[2], shape[1], (*shape, 1)[2])
+        return Part(array, dtype, view)
+
+    def blocks(self, array: Array) -> Part:
+        array = self.primitives.contiguous(array)
+        dtype, shape, _, _, address = self.primitives.library.describe(array)
+        return Part(array, dtype, View(address, column=1, blocked=1), shape[0])
+
+    def zeroed(self, array: Array) -> Array:
+        with driver.on_device(self.primitives.device):
+            array[...] = 0
+        return array
+
+    @abstractmethod
+    def lengthen(self, out: Array) -> None:
+        """Write the offsets of sequences that have one more row each."""
+
+    @abstractmethod
+    def combine(self, operation: Operation, out: Part, *operands: Part, fill: Any = 0) -> None:
+        """Element by element. Beyond an operand's extents, a copy reads `fill` and the others read 0."""
+
+    @abstractmethod
+    def overlay(self, out: Part, left: Part, right: Part) -> None:
+        """The one matrix of `out` is the sum of left * right over all blocks, laid on its top left corner."""
+
+    @abstractmethod
+    def reduce(self, mode: Reduction, out: Part, *operands: Part, rowwise: bool = False) -> None:
+        """Down each column, or along each row: the softmax, the gradient behind one, or the sum.
+
+        A gradient takes the softmax and its gradient. Each sum fills a row of `out`.
+        """
+
+    @abstractmethod
+    def block_products(self, out: Part, left: Part, right: Part) -> None:
+        """The blocks left @ right.T."""
+
+    @abstractmethod
+    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool) -> None:
+        """The rows blocks @ values, or blocks.T @ values."""
+
+    @abstractmethod
+    def attend(self, out: Part, attention: Attention) -> None:
+        """Also writes the statistics."""
+
+    @abstractmethod
+    def attend_backward(self, out: Gradients, attention: Attention, grad: Part, deltas: Part) -> None:
+        """`deltas` holds, for each query, the inner product of its result with `grad`."""

@@ -1,0 +1,226 @@
+"""The jagged operations and their gradients as steps, which PyTorch sees as one operator.
+
+A step takes arrays, then numbers. It has two functions: one gives the results' shapes and types from those of
+the arrays, which the compiler can trace, and the other fills the results.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+from dsl_kernels.elements import FP8
+from dsl_kernels.jagged.specs import OWN, score_type
+from dsl_kernels.rows.specs import accumulator
+from planner.ops.checks import dtype_of
+from planner.ops.jagged.batch import Batch
+from planner.ops.jagged.sequences import Attention, Gradients, Part, Sequences
+from planner.ops.rows import Array, Segments
+
+Result = tuple[Sequence[int], str]
+
+
+class Step(NamedTuple):
+    results: Callable[..., list[Result]]  # (offsets, *arrays, *numbers)
+    run: Callable[..., None]  # (batch, *results, *arrays, *numbers)
+
+
+STEPS: dict[str, Step] = {}
+
+
+def _step(results: Callable[..., list[Result]]) -> Callable[[Callable[..., None]], None]:
+    def register(run: Callable[..., None]) -> None:
+        STEPS[run.__name__] = Step(results, run)
+
+    return register
+
+
+def read_as(array: Array) -> str:
+    """bfloat16 holds every fp8 value, and both truth values."""
+    dtype = dtype_of(array)
+    return "bfloat16" if dtype in FP8 or dtype == "bool" else dtype
+
+
+def _like(array: Array, *shape: int) -> Result:
+    return shape or tuple(array.shape), read_as(array)
+
+
+def _like_first(offsets: Array, first: Array, *others: Any) -> list[Result]:
+    return [_like(first)]
+
+
+def _count(offsets: Array) -> int:
+    return offsets.shape[0] - 1
+
+
+@_step(lambda offsets, x, y, total: [_like(x, total)])
+def block_products(batch: Batch, out: Array, x: Array, y: Array, total: int) -> None:
+    each = batch.over(len(x), ("the result", total))
+    each.block_products(each.blocks(out), each.rows(x), each.rows(y))
+
+
+@_step(lambda offsets, blocks, y, transposed: [_like(y)])
+def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool) -> None:
+    each = batch.over(len(y), ("blocks", len(blocks)))
+    each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed))
+
+
+def _over(batch: Batch, array: Array, blocked: bool) -> tuple[Sequences, Callable[[Array], Part]]:
+    each = batch.over(blocks=("blocks", len(array))) if blocked else batch.over(len(array))
+    return each, each.blocks if blocked else each.rows
+
+
+@_step(_like_first)
+def softmax(batch: Batch, out: Array, x: Array, blocked: bool, rowwise: bool) -> None:
+    each, part = _over(batch, x, blocked)
+    each.reduce("softmax", part(out), part(x), rowwise=bool(rowwise))
+
+
+@_step(_like_first)
+def softmax_gradient(batch: Batch, out: Array, y: Array, grad: Array, blocked: bool, rowwise: bool) -> None:
+    each, part = _over(batch, y, blocked)
+    each.reduce("gradient", part(out), part(y), part(grad), rowwise=bool(rowwise))
+
+
+def _padded(offsets: Array, x: Array, blocked: bool, length: int, fill: Any) -> list[Result]:
+    return [_like(x, _count(offsets), length, *((length,) if blocked else x.shape[1:]))]
+
+
+@_step(_padded)
+def pad(batch: Batch, out: Array, x: Array, blocked: bool, length: int, fill: Any) -> None:
+    each, part = _over(batch, x, blocked)
+    each.combine("copy", each.dense(out), part(x), fill=fill)
+
+
+@_step(
+    lambda offsets, dense, blocked, cut, total: [_like(dense, total, *(() if blocked else dense.shape[2:]))]
+)
+def unpad(batch: Batch, out: Array, dense: Array, blocked: bool, cut: bool, total: int) -> None:
+    """Unless the padding `cut` them, the sequences must fit."""
+    if not cut:
+        batch.over(total, room=("dense", dense.shape[1]))
+    each, part = _over(batch, out, blocked)
+    each.combine("copy", part(out), each.dense(dense))
+
+
+@_step(_like_first)
+def owned(batch: Batch, out: Array, x: Array) -> None:
+    each = batch.over(len(x))
+    each.combine("copy", each.rows(out), each.rows(x))
+
+
+@_step(_like_first)
+def add(batch: Batch, out: Array, x: Array, y: Array) -> None:
+    each = batch.over(len(x), room=("y", y.shape[1]))
+    each.combine("add", each.rows(out), each.rows(x), each.dense(y))
+
+
+@_step(_like_first)
+def multiply(batch: Batch, out: Array, blocks: Array, y: Array) -> None:
+    each = batch.over(blocks=("blocks", len(blocks)), room=("y", min(y.shape)))
+    each.combine("multiply", each.blocks(out), each.blocks(blocks), each.dense(y[None]).changed(sequence=0))
+
+
+@_step(lambda offsets, left, right, *shape: [(shape, accumulator(read_as(left)))])
+def overlay(batch: Batch, out: Array, left: Array, right: Array, height: int, width: int) -> None:
+    each = batch.over(blocks=("blocks", len(left)))
+    if height and width:
+        each.overlay(each.dense(out[None]).changed(sequence=0), each.blocks(left), each.blocks(right))
+
+
+def _heads_and_tails(each: Sequences, joined: Array) -> tuple[Part, Part]:
+    """Of sequences that have one more element each, the first and the others."""
+    whole = each.rows(joined)
+    step = whole.view.row
+    return whole.changed(sequence=step, height=1), whole.changed(step, sequence=step)
+
+
+@_step(lambda offsets, a, b: [_like(b, a.shape[0] + b.shape[0]), _like(offsets)])
+def prepend(batch: Batch, out: Array, lengthened: Array, a: Array, b: Array) -> None:
+    each = batch.over(len(b))
+    each.lengthen(lengthened)
+    heads, tails = _heads_and_tails(each, each.zeroed(out))
+    each.combine("copy", heads, each.dense(a[:, None]))
+    each.combine("copy", tails, each.rows(b))
+
+
+@_step(
+    lambda offsets, joined: [_like(joined, n) for n in (_count(offsets), joined.shape[0] - _count(offsets))]
+)
+def split(batch: Batch, a: Array, b: Array, joined: Array) -> None:
+    each = batch.over(len(b))
+    heads, tails = _heads_and_tails(each, joined)
+    each.combine("copy", each.dense(a[:, None]), heads)
+    each.combine("copy", each.rows(b), tails)
+
+
+@_step(lambda offsets, a, total: [_like(a, total)])
+def differences(batch: Batch, out: Array, a: Array, total: int) -> None:
+    each = batch.over(len(a), ("the result", total), trim=1)
+    down = each.rows(a).changed(column=0, width=OWN)
+    each.combine("subtract", each.blocks(out), down, down.changed(down.view.row).transposed())
+
+
+@_step(lambda offsets, grad, rows: [((rows,), accumulator(read_as(grad)))] * 2)
+def difference_sums(batch: Batch, as_minuend: Array, as_subtrahend: Array, grad: Array, rows: int) -> None:
+    """For each element that `differences` read, the sum of its row of `grad` and the sum of its column."""
+    each = batch.over(rows, ("blocks", len(grad)), trim=1)
+    blocks = each.blocks(grad)
+    each.reduce("sum", each.rows(each.zeroed(as_minuend)).changed(), blocks, rowwise=True)
+    each.reduce("sum", each.rows(each.zeroed(as_subtrahend)).changed(1), blocks)
+
+
+def _attention(
+    batch: Batch, q: Array, k: Array, v: Array, bias: Array, statistics: Array, divisor: int, masked: bool
+) -> tuple[Sequences, Callable[[Array], Part], Attention]:
+    """Where `k` is dense, its columns are the queries and the rows of `q` the keys. Else `bias` is unused."""
+    if k.ndim == 2:
+        each = batch.over(len(q))
+        parts = (each.rows(q), each.rows(k), each.rows(v), None, each.rows(statistics))
+        return each, each.rows, Attention(*parts, divisor, bool(masked))
+    each = batch.over(len(q), room=("attn_bias", bias.shape[1]))
+    queries, turned = each.dense(k).transposed(), each.dense(bias).transposed()
+    dense = Attention(
+        queries, each.rows(q), each.rows(v), turned, each.dense(statistics), divisor, bool(masked)
+    )
+    return each, each.dense, dense
+
+
+def _attended(offsets: Array, q: Array, k: Array, v: Array, *others: Any) -> list[Result]:
+    queries = (q.shape[0],) if k.ndim == 2 else (k.shape[0], k.shape[2])
+    return [_like(v, *queries, v.shape[1]), ((*queries, 2), score_type(read_as(v)))]
+
+
+@_step(_attended)
+def attend(batch: Batch, out: Array, statistics: Array, q: Array, k: Array, v: Array, *others: Any) -> None:
+    *bias, divisor, masked = others
+    each, of_queries, attention = _attention(
+        batch, q, k, v, bias[0] if bias else None, statistics, divisor, masked
+    )
+    each.attend(of_queries(out), attention)
+
+
+def _attention_gradients(offsets: Array, *arguments: Any) -> list[Result]:
+    q, k, *others = arguments[3:-2]
+    turned = k.shape if k.ndim == 2 else (k.shape[0], k.shape[2], k.shape[1])
+    return [_like(q), _like(k, *turned), *map(_like, others)]
+
+
+@_step(_attention_gradients)
+def attend_backward(batch: Batch, *arguments: Any) -> None:
+    """Takes (grad, out, statistics, q, k, v[, bias]). The gradient of a dense `k` comes transposed."""
+    *arrays, divisor, masked = arguments
+    inputs = (len(arrays) - 3) // 2
+    gradients, (grad, out, statistics, q, k, v, *bias) = arrays[:inputs], arrays[inputs:]
+    each, of_queries, attention = _attention(
+        batch, q, k, v, bias[0] if bias else None, statistics, divisor, masked
+    )
+    rows, queries = batch.rows, prod(out.shape[:-1])
+    grad, numbers = rows.contiguous(grad), rows.owners(Segments(queries, length=1), queries)
+    left, right = (rows.contiguous(array).reshape(queries, out.shape[-1]) for array in (grad, out))
+    deltas = rows.dot(left, numbers, right, numbers, dtype_of(statistics)).reshape(out.shape[:-1])
+    q_grad, k_grad, v_grad = each.rows(gradients[0]), of_queries(gradients[1]), each.rows(gradients[2])
+    if bias:
+        targets = Gradients(k_grad, q_grad, v_grad, each.dense(each.zeroed(gradients[3])).transposed())
+    else:
+        targets = Gradients(q_grad, k_grad, v_grad, None)
+    each.attend_backward(targets, attention, of_queries(grad), of_queries(deltas))

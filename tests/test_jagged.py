@@ -1,0 +1,153 @@
+"""The jagged functions on the host, what they refuse, and their kernels' PTX."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from dsl_kernels import jit
+from dsl_kernels.jagged import specs
+from planner import InvalidProblemError, UnsupportedError, jagged
+from tests.contracts.jagged import NAMES, JaggedContract, edges_of, function_for, inputs_of, verify_named
+from tests.support.arrays import library_named
+
+
+@pytest.fixture
+def library():
+    return library_named("torch-cpu")
+
+
+class TestContract(JaggedContract):
+    pass
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_numpy(name):
+    verify_named(library_named("numpy"), name, "bfloat16", (300, 0, 5), d=8, n=3)
+
+
+def _small(name, dtype="float64"):
+    edges = edges_of((3, 0, 2))
+    function = function_for(name, edges, d=2, n=3)
+    arrays = [torch.from_numpy(values).requires_grad_() for values in inputs_of(function, dtype)]
+    return function, torch.from_numpy(edges), arrays
+
+
+@pytest.mark.parametrize("name", ["block_products", "apply_blocks", "pad", "add"])
+def test_second_derivatives(name):
+    function, offsets, arrays = _small(name)
+    assert torch.autograd.gradgradcheck(lambda *a: function.call(offsets, *a), arrays, fast_mode=True)
+
+
+def test_a_missing_second_derivative_raises():
+    function, offsets, (x,) = _small("softmax")
+    (gradient,) = torch.autograd.grad(function.call(offsets, x).square().sum(), x, create_graph=True)
+    with pytest.raises(UnsupportedError, match="no second"):
+        gradient.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["block_products", "pad", "prepend", "dense_attention"])
+def test_compiles_into_one_graph(name):
+    function, offsets, arrays = _small(name)
+    compiled = torch.compile(function.call, backend="aot_eager", fullgraph=True, dynamic=True)
+    results = [call(offsets, *arrays) for call in (function.call, compiled)]
+    eager, traced = ([out, *torch.autograd.grad(out.square().sum(), arrays)] for out in results)
+    torch.testing.assert_close(traced, eager, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("attention", torch.bfloat16), ("block_products", torch.bfloat16), ("add", torch.float32)],
+)
+def test_autocast_casts_the_products(name, dtype):
+    function, offsets, arrays = _small(name, "float32")
+    with torch.autocast("cpu", torch.bfloat16):
+        out = function.call(offsets, *arrays)
+    assert out.dtype == dtype
+    assert all(gradient.dtype == torch.float32 for gradient in torch.autograd.grad(out.sum(), arrays))
+
+
+@pytest.mark.parametrize("name", ["block_products", "softmax", "attention"])
+def test_fp8_is_read_as_bfloat16(name):
+    function, offsets, _ = _small(name)
+    narrow = inputs_of(function, "float8_e4m3fn")
+    result = function.call(offsets.numpy(), *narrow)
+    assert result.dtype.name == "bfloat16"
+    np.testing.assert_array_equal(
+        result, function.call(offsets.numpy(), *(a.astype(result.dtype) for a in narrow))
+    )
+
+
+X, BLOCKS, OFFSETS, DENSE = np.ones((5, 2)), np.ones(13), np.array([0, 2, 5]), np.ones((2, 3, 2))
+READ_ONLY, OVERLAPPING = np.broadcast_to(BLOCKS, 13), np.lib.stride_tricks.as_strided(np.ones(1), (13,), (0,))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jagged.jagged_softmax(X, [0, 2, 6]), r"offsets\[2\] is 6"),
+        (lambda: jagged.jagged_softmax(X, [0, 3, 2]), "must not decrease"),
+        (lambda: jagged.jagged_softmax(X, []), "offsets is empty"),
+        (lambda: jagged.jagged_softmax(X, [0, 2.5]), "offsets has type float64"),
+        (lambda: jagged.jagged_softmax(X, [OFFSETS]), r"offsets has shape \(1, 3\)"),
+        (lambda: jagged.jagged_softmax(X, None), "offsets is a NoneType"),
+        (lambda: jagged.jagged_softmax(OFFSETS, OFFSETS), "x has type int64"),
+        (lambda: jagged.jagged_softmax(DENSE, OFFSETS), r"x has shape \(2, 3, 2\)"),
+        (lambda: jagged.jagged2_softmax(BLOCKS, [0, 4, 13]), "take 97; offsets count rows"),
+        (lambda: jagged.jagged2_to_padded_dense(BLOCKS[1:], OFFSETS, 3), "blocks has room for 12"),
+        (lambda: jagged.array_jagged_bmm_jagged_out(BLOCKS, X[1:], OFFSETS), r"offsets\[2\] is 5"),
+        (lambda: jagged.jagged_dense_bmm(X, DENSE, OFFSETS), r"y has shape \(2, 3, 2\)"),
+        (lambda: jagged.jagged_jagged_bmm(X, X.astype(np.float32), OFFSETS), "y has type float32"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, total=12), "the result has room for 12"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, total=-1), "total is -1"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, total=14, out=BLOCKS), "out has shape"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, out=np.ones(13, "f")), "out has type"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, out=READ_ONLY), "out is read-only"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, out=OVERLAPPING), "share memory"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, torch.ones(5, 2).double(), OFFSETS), "one library"),
+        (lambda: jagged.dense_to_jagged(DENSE[:, :2], OFFSETS), "sequence 1 has 3 rows"),
+        (lambda: jagged.dense_to_jagged(DENSE, OFFSETS, total=4), r"offsets\[2\] is 5"),
+        (lambda: jagged.jagged_dense_elementwise_add(X, OFFSETS, DENSE[:, :2]), "y has room for 2"),
+        (lambda: jagged.jagged_dense_elementwise_mul_jagged_out(BLOCKS, X, OFFSETS), "y has room for 2"),
+        (lambda: jagged.jagged_to_padded_dense(X, OFFSETS, 2.0), "max_length is 2.0"),
+        (lambda: jagged.jagged_to_padded_dense(X, OFFSETS, 2, "0"), "padding_value is '0'"),
+        (lambda: jagged.jagged_to_padded_dense(OFFSETS, [0, 1], 2, 0.5), "an integer that int64 holds"),
+        (lambda: jagged.dense_jagged_cat_jagged_out(BLOCKS, BLOCKS, OFFSETS), r"a has shape \(13,\)"),
+        (lambda: jagged.jagged_flash_attention_basic(X, X, X, OFFSETS, 0), "max_seq_len is 0"),
+        (lambda: jagged.jagged_dense_flash_attention(X, *[DENSE[:, :2]] * 3, OFFSETS), "v has shape"),
+        (
+            lambda: jagged.jagged_dense_flash_attention(X, DENSE[:, :2], X, DENSE[:, :2], OFFSETS),
+            "attn_bias has",
+        ),
+    ],
+)
+def test_refused_calls(call, message):
+    with pytest.raises(InvalidProblemError, match=message):
+        call()
+    assert (BLOCKS == 1).all()
+
+
+def test_out_would_drop_the_graph():
+    x = torch.ones(5, 2, requires_grad=True)
+    with pytest.raises(UnsupportedError, match="would drop the graph"):
+        jagged.jagged_jagged_bmm_jagged_out(x, x, OFFSETS, out=torch.empty(13))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        specs.Combine("add", ("float16", "float16", "float32"), 4),
+        specs.Lines("softmax", "bfloat16", 8, 4),
+        specs.Tiles("scores", "bfloat16", specs.tile_shape("scores", "bfloat16", 64, False)),
+        specs.Tiles(
+            "scores_grad", "float32", specs.tile_shape("scores_grad", "float32", 64, False), deep=True
+        ),
+    ],
+    ids=str,
+)
+def test_kernels_compile_for_ampere_with_wide_accesses_and_no_atomics(spec):
+    pytest.importorskip("cutlass")
+    ptx = jit.ptx(jit.Kernel(spec.entry, spec, "sm_80"))
+    assert "st.global.v4.b32" in ptx or "st.global.v2.b32" in ptx or "cp.async.cg" in ptx
+    assert not re.search(r"\b(atom|red)\.", ptx)
