@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The extra for CuPy's CUDA version: cu12 if the driver is that old, else cu13.
 CUDA ?= $(if $(shell nvidia-smi 2>/dev/null | grep 'CUDA Version: 12'),cu12,cu13)
+# The tests need a PyTorch whose wheel is built for the same CUDA.
+TORCH ?= torch==$(if $(filter cu12,$(CUDA)),2.10.0,2.13.0)
 
-.PHONY: demo test lint test-gpu format clean
+.PHONY: demo test lint test-gpu test-install sanitize memcheck synccheck format clean
 
 demo: $(VENV)/.installed
 	$(BIN)/gemm-planner demo
@@ -18,8 +20,19 @@ lint: $(VENV)/.installed-for-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test-gpu: $(VENV)/.installed-for-tests
-	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -n auto --maxprocesses 16 -m gpu
+test-gpu: $(VENV)/.installed-for-gpu-tests
+	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -n auto --maxprocesses 8 -m gpu
+	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -m alone tests/gpu/test_endurance.py
+
+test-install: $(VENV)/.installed-for-tests
+	$(BIN)/pytest -m install tests/test_installation.py
+
+sanitize: memcheck synccheck
+
+# API errors are left out, because the libraries probe the driver with calls that are meant to fail.
+memcheck synccheck: $(VENV)/.installed-for-tests
+	PLANNER_REQUIRE_GPU=1 compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no \
+		$(BIN)/python -m pytest -m sanitize $(shell grep -l mark.sanitize tests/gpu/*.py)
 
 format: $(VENV)/.installed-for-tests
 	$(BIN)/ruff check --fix-only .
@@ -36,5 +49,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(CUDA),test]'
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(CUDA),test]' '$(TORCH)'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-for-gpu-tests: $(VENV)/.installed-for-tests
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check 'jax[$(CUDA:cu%=cuda%)]' '$(TORCH)'
+	touch $@

@@ -35,9 +35,6 @@ def gpu_is_present():
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU; PLANNER_REQUIRE_GPU=1 forbids skipping it")
-    config.addinivalue_line("markers", "sanitize: a small GPU test to run under compute-sanitizer")
-    config.addinivalue_line("markers", "alone: needs the whole GPU, so xdist's workers leave it out")
     # xdist starts its workers after this, so they inherit the folder and share compiled kernels.
     if "PLANNER_CACHE_DIR" not in os.environ:
         folder = os.environ["PLANNER_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemm-planner-tests-")
