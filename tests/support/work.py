@@ -1,17 +1,19 @@
 """One small piece of work for each route and layer, for the tests of what all of them promise."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 import planner
+from planner import jagged
 from tests.contracts.embeddings import assert_rounded, draw, reference_bags
 from tests.contracts.experts import exact_layer, reference_layer
 from tests.contracts.grouped import int32, listed, ragged
 from tests.support.arrays import Layout, put
 from tests.support.calls import Call
-from tests.support.elements import Values, full
+from tests.support.elements import Values, full, widen
 
 
 def dense(m, n, k, dtype="bfloat16", seed=0, **keywords):
@@ -81,7 +83,23 @@ def _bags(library, seed):
     )
 
 
+def _jagged(library, seed):
+    x, offsets = Values(seed).small_integers((70, 16)), np.array([0, 5, 5, 70])
+    pieces = [widen(x[begin:end]) for begin, end in pairwise(offsets)]
+    blocks = np.concatenate([(piece @ piece.T).ravel() for piece in pieces])
+    padded = np.stack([np.pad(piece, ((0, 66 - len(piece)), (0, 0))) for piece in pieces])
+    values, edges = put(library, x), put(library, offsets)
+    return Job(
+        lambda: [
+            jagged.jagged_jagged_bmm_jagged_out(values, values, edges, total=blocks.size),
+            jagged.jagged_to_padded_dense(values, edges, 66),
+        ],
+        _exactly(library, [blocks, padded], x.dtype),
+    )
+
+
 _OTHERS = {
+    "jagged": _jagged,
     "moe": _moe,
     "bags": _bags,
     "automatic-ozaki": lambda library, seed: _product(library, "ozaki", WORK["ozaki"][1](seed)),
