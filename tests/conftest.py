@@ -41,6 +41,18 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+@pytest.fixture(autouse=True)
+def _no_pool_for_the_sanitizer(request):
+    """It knows only the driver's allocations, so a pool would hide where each array ends."""
+    if not request.node.get_closest_marker("sanitize"):
+        yield
+        return
+    import cupy
+
+    with cupy.cuda.using_allocator(None):
+        yield
+
+
 def pytest_collection_modifyitems(items):
     if "PYTEST_XDIST_WORKER" in os.environ:
         items[:] = [item for item in items if not item.get_closest_marker("alone")]

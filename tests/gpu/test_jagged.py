@@ -19,15 +19,15 @@ from tests.contracts.jagged import (
     verify,
     verify_named,
 )
-from tests.support.arrays import Guarded, Layout, library_named, put
+from tests.support.arrays import Guarded, Layout, Unguarded, library_named, put
 from tests.support.elements import widen
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def library():
-    return library_named("torch")
+def library(request):
+    return Unguarded() if request.node.get_closest_marker("sanitize") else library_named("torch")
 
 
 class TestContract(JaggedContract):

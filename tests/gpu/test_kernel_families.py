@@ -7,7 +7,7 @@ import planner
 from planner.ops.rows import rows_of
 from tests.contracts.embeddings import draw, verify_bags, verify_lookup
 from tests.contracts.grouped import RAGGED_FORMS, int32, listed, ragged
-from tests.support.arrays import COLUMNS, CuPy, Layout, put
+from tests.support.arrays import COLUMNS, Layout, Unguarded, put
 from tests.support.calls import Call
 from tests.support.elements import Values, widen
 from tests.support.work import make_job
@@ -15,17 +15,9 @@ from tests.support.work import make_job
 pytestmark = [pytest.mark.gpu, pytest.mark.sanitize]
 
 
-class Unpooled(CuPy):
-    """The sanitizer knows only the driver's allocations, so each array ends where its own does."""
-
-    margin_after = 0
-
-
 @pytest.fixture
 def library():
-    library = Unpooled()
-    with library.xp.cuda.using_allocator(None):
-        yield library
+    return Unguarded()
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,12 @@ class CuPy:
         return lambda: graph.launch(), result
 
 
+class Unguarded(CuPy):
+    """For compute-sanitizer, which sees a stray read only past the end of an allocation."""
+
+    margin_after = 0
+
+
 class Torch:
     margin_after = MARGIN
 
