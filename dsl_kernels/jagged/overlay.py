@@ -31,7 +31,7 @@ def _overlay(spec: Constexpr, arguments: OverlayArguments) -> None:
 
 def _sum_places(spec: Overlay, arguments: Any) -> None:
     table, thread, lane = arguments.table, cute.arch.thread_idx()[0], cute.arch.lane_idx()
-    out = matrix_of(arguments.out, spec.out_dtype, Item(*[Int32(0)] * 4, Int64(0)))
+    out = matrix_of(arguments.out, spec.out_dtype, Item(Int32(0), Int32(0), Int32(0), Int32(0), Int64(0)))
     row, piece = divide(cute.arch.block_idx()[0], count_blocks(out.width, LANES))
     column, fitting = piece * LANES + lane, count_fitting(table)
     element, kind = Strip(spec.dtype), Strip(accumulator(spec.dtype, spec.out_dtype)).value_type

@@ -102,7 +102,7 @@ _OPERATIONS = {
     "jagged_dense_bmm": _product(
         ("rows", "matrices"),
         "rows",
-        lambda b, *xy: jagged.jagged_dense_bmm(*xy, b.offsets),
+        lambda b, x, y: jagged.jagged_dense_bmm(x, y, b.offsets),
         lambda b, x, y: x @ y,
     ),
     "jagged_jagged_bmm": _product(

@@ -332,6 +332,11 @@ class JaggedContract(PoisonedMemory):
             assert result.tolist() == [0, 1, 4, 5, 6, 7, 8, 9, 10]
         assert not len(out.stray_bytes(writable=True))
 
+    def test_out_of_one_row_may_have_any_stride(self, library):
+        out = library.view(library.allocate(64), 0, (1, 3), np.dtype(float), (0, 1))
+        jagged.dense_to_jagged(put(library, np.ones((1, 1, 3))), put(library, np.array([0, 1])), out=out)
+        assert library.read(out).tolist() == [[1, 1, 1]]
+
     @pytest.mark.parametrize("dtype", [np.int32, np.int64])
     def test_integers_move_unchanged(self, library, dtype):
         top = int(np.iinfo(dtype).max)

@@ -30,11 +30,16 @@ def expect_blocks(blocks: Any, dtypes: Sequence[str]) -> None:
     expect("blocks", blocks, dtypes, ("elements",))
 
 
+def _is_a(value: Any, *kinds: type) -> bool:
+    """The built-in kinds come first, as torch.compile knows only those for its symbolic numbers."""
+    return isinstance(value, kinds)
+
+
 def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXIS) -> Any:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.SymInt):
         return value
-    if isinstance(value, bool) or not isinstance(value, (int, Integral)) or value < least:
+    if not _is_a(value, int, Integral) or value < least:
         raise InvalidProblemError(f"{name} is {value!r}; give an integer of at least {least}")
     if value > most:
         raise UnsupportedError(f"{name} is {value}; the limit is {most}")
@@ -56,7 +61,7 @@ def given_total(total: Any, out: Any, blocked: bool) -> Any:
 
 def expect_padding(value: Any, array: Any) -> int | float:
     dtype = dtype_of(array)
-    if not isinstance(value, (int, float, Real)):
+    if not _is_a(value, int, float, Real):
         raise InvalidProblemError(f"padding_value is {value!r}; give a real number")
     if dtype not in INDEX_TYPES:
         return float(value)

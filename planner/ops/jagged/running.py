@@ -22,11 +22,11 @@ def run(
         from planner.torch import jagged
 
         return jagged.run(step, given, offsets, numbers, out)
-    rows, *inputs, _ = adopt(**given, out=out)
+    rows, *inputs, plain_out = adopt(**given, out=out)
     batch = Batch(inputs[0], next(iter(given)), offsets)
     wanted = STEPS[step].results(batch.offsets, *inputs, *numbers)
     inputs = [rows.cast(array, read_as(array)) for array in inputs]
-    direct = out is not None and _can_take_result(out, wanted[0], inputs, batch)
+    direct = out is not None and _can_take_result(out, wanted[0], inputs, batch) and plain_out is out
     results = [out] if direct else [rows.empty(shape, dtype) for shape, dtype in wanted]
     STEPS[step].run(batch, *results, *inputs, *numbers)
     if out is None:

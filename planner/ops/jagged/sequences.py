@@ -64,7 +64,9 @@ class Sequences(ABC):
     def rows(self, array: Array) -> Part:
         """Of an array (T,) or (T, D)."""
         dtype, shape, strides, _, address = self.primitives.library.describe(array)
-        row, column, width = strides[0], (*strides, 1)[1], (*shape, 1)[1]
+        width = (*shape, 1)[1]
+        # An axis of one element may have any stride, and zeroing needs a result's true pitch.
+        row, column = strides[0] if shape[0] > 1 else width, strides[1] if width > 1 else 1
         return Part(array, dtype, View(address, 0, row, row, column, width=width), prod(shape))
 
     def dense(self, array: Array) -> Part:

@@ -64,9 +64,15 @@ def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: 
     each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed))
 
 
-def _over(batch: Batch, array: Array, blocked: bool) -> tuple[Sequences, Callable[[Array], Part]]:
-    each = batch.over(blocks=("blocks", len(array))) if blocked else batch.over(len(array))
-    return each, each.blocks if blocked else each.rows
+def _over(
+    batch: Batch, array: Array, blocked: bool, room: tuple[str, int] | None = None
+) -> tuple[Sequences, Callable[[Array], Part]]:
+    """The primitives for an array of rows or of blocks, and what makes parts of such arrays."""
+    if blocked:
+        each = batch.over(blocks=("blocks", len(array)), room=room)
+        return each, each.blocks
+    each = batch.over(len(array), room=room)
+    return each, each.rows
 
 
 @_step(_like_first)
@@ -96,9 +102,7 @@ def pad(batch: Batch, out: Array, x: Array, blocked: bool, length: int, fill: An
 )
 def unpad(batch: Batch, out: Array, dense: Array, blocked: bool, cut: bool, total: int) -> None:
     """Unless the padding `cut` them, the sequences must fit."""
-    if not cut:
-        batch.over(total, room=("dense", dense.shape[1]))
-    each, part = _over(batch, out, blocked)
+    each, part = _over(batch, out, blocked, room=None if cut else ("dense", dense.shape[1]))
     each.combine("copy", part(out), each.dense(dense))
 
 
