@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
 from planner.devices import Device
 from planner.problem import OPERANDS, Problem
 
@@ -13,6 +16,29 @@ MEMORY_EFFICIENCY = 0.85
 # Copies between pageable host memory and a GPU.
 TRANSFER_BYTES_PER_SECOND = 1e10
 TRANSFER_SECONDS = 2e-4
+
+
+class Piece(NamedTuple):
+    """Counts of some work, whose method `microseconds` takes a row of `planner.constants`, and that row."""
+
+    work: Any
+    constants: Any
+
+
+def seconds(pieces: Iterable[Piece]) -> float:
+    return 1e-6 * sum(work.microseconds(constants) for work, constants in pieces)
+
+
+def overlapped(sharpness: float, *times: float) -> float:
+    """The time of things that go on at once: a little over the longest (negative sharpness: shortest)."""
+    total = 0.0
+    for time in times:
+        total = total + time**sharpness
+    return total ** (1 / sharpness)
+
+
+def positive(value: float) -> float:
+    return (value + abs(value)) / 2
 
 
 def traffic(problem: Problem) -> int:

@@ -4,37 +4,20 @@ from __future__ import annotations
 
 from math import prod
 
-from dsl_kernels.elements import HALF, ITEMSIZE, exact_integer_depth
+from dsl_kernels.elements import exact_integer_depth
 from planner import cost
 from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee
-from planner.backends.cublas.routes import Route, is_aligned, route
+from planner.backends.cublas import timing
+from planner.backends.cublas.routes import Route, route
 from planner.devices import Device
 from planner.problem import Form, Problem
 
-# Without 16-byte alignment, cuBLAS has only old kernels for the tensor cores.
-_MISALIGNED_SLOWDOWN = 4.5
+# A loop of calls may be bound by the host.
+_HOST_SECONDS_FOR_A_CALL = 9e-6
 
 
 def _parts(problem: Problem) -> tuple[Problem, ...]:
     return problem.members or (innermost_batch(problem),)
-
-
-def _seconds(problem: Problem, way: Route, device: Device) -> float:
-    matrices = (("a", way.a), ("b", way.b), ("out", way.product))
-    misaligned = any(m.scratch is None and not is_aligned(m, getattr(problem, name)) for name, m in matrices)
-    slowdown = (
-        _MISALIGNED_SLOWDOWN if misaligned and (way.dtype in HALF or problem.precision == "tf32") else 1
-    )
-    seconds = cost.roofline_seconds(problem, device, way.dtype, slowdown)
-    launches = 1
-    for name, matrix in matrices:
-        if matrix.scratch is not None:
-            elements = problem.bytes_of(name) // getattr(problem, name).itemsize
-            staged = elements * ITEMSIZE[way.product_dtype if name == "out" else way.dtype]
-            seconds += cost.memory_seconds(problem.bytes_of(name) + 2 * staged, device)
-            launches += 1
-    # A loop over groups is bound by the host, at about three launches' time for each.
-    return seconds + launches * cost.LAUNCH_SECONDS * (1 if problem.groups == 1 else 3 * problem.groups)
 
 
 def _notes(problem: Problem, routes: list[Route]) -> tuple[str, ...]:
@@ -70,9 +53,10 @@ class CublasBackend:
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         parts = _parts(problem)
         routes = [route(part, device) for part in parts]
-        seconds = sum(_seconds(part, way, device) for part, way in zip(parts, routes, strict=True))
-        if problem.members:
-            seconds += 2 * cost.LAUNCH_SECONDS * len(parts)
+        pairs = zip(parts, routes, strict=True)
+        seconds = sum(cost.seconds(timing.pieces(part, device, way)) for part, way in pairs)
+        if problem.form is not Form.DENSE:
+            seconds = max(seconds, problem.groups * _HOST_SECONDS_FOR_A_CALL)
         return [
             Candidate(
                 self,

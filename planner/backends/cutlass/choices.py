@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from math import ceil
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil, isqrt
 from typing import Final
 
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, exact_integer_depth
@@ -15,15 +16,17 @@ from dsl_kernels.portable.config import PortableConfig
 from planner.devices import Device
 from planner.problem import Form, Problem
 
+_LEAST_STAGES_TO_SPLIT: Final = 12
 _LEAST_STAGES_IN_A_SPLIT: Final = 4
+_LEAST_STAGES_IN_A_LONG_SPLIT: Final = 32
+_LEAST_DYNAMIC_WAVES: Final = 8
+_MOST_NARROW_TILES: Final = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Choice:
     config: HopperConfig | PortableConfig
-    swapped: bool = (
-        False  # The kernel computes the transposed product. wgmma's n can be as small as 8; its m is 64.
-    )
+    swapped: bool = False  # The kernel computes the transposed product: wgmma's n can be small, its m cannot.
     splits: int = 1
 
     def __str__(self) -> str:
@@ -42,46 +45,56 @@ class Choice:
         return self.config.cluster if isinstance(self.config, HopperConfig) else 1
 
 
-def _pingpong(m: int, n: int, cluster_m: int = 1, cluster_n: int = 1, **options: int) -> HopperConfig:
-    return HopperConfig(
-        m, n, cluster_m, cluster_n, True, options.get("narrowing", 0), bool(options.get("dynamic"))
-    )
+_cooperative = HopperConfig
+_pingpong = partial(HopperConfig, pingpong=True)
 
-
-_LARGE: Final = (
-    HopperConfig(128, 256, 2),
-    HopperConfig(128, 256),
-    HopperConfig(256, 128, 1, 2),
-    _pingpong(128, 192, 2),
-    _pingpong(128, 128, 2),
-    _pingpong(128, 128),
+# Each entry is a kernel that a user may have to compile, so each is here for a kind of problem that it wins.
+_DIVISIBLE: Final = (  # These may also split K.
+    Choice(_cooperative(128, 256, 2)),  # The fewest bytes for each flop.
+    Choice(_cooperative(128, 128, 2)),
+    Choice(_pingpong(128, 128)),
+    Choice(_pingpong(64, 128)),
+    Choice(_pingpong(64, 64)),
 )
-_SMALL: Final = (HopperConfig(128, 128), HopperConfig(128, 64), _pingpong(64, 128), _pingpong(64, 64))
-_FEW_ROWS: Final = (_pingpong(64, 16), _pingpong(64, 32), _pingpong(128, 16), _pingpong(128, 64))
+_WHOLE: Final = (
+    Choice(_pingpong(128, 192, 2)),  # Hides the epilogue.
+    Choice(_pingpong(128, 192, 2), swapped=True),  # With the next two: other ways to fill the last wave.
+    Choice(_cooperative(128, 256)),
+    Choice(_cooperative(256, 160, 1, 2)),
+    Choice(_pingpong(128, 128, dynamic=True)),  # Bound by stores, which some SMs finish sooner.
+    Choice(_pingpong(64, 128, 1, 2)),  # With the next: one wave, bound by L2.
+    Choice(_pingpong(64, 64, 2)),
+)
+# For few columns, or swapped, for few rows. A swapped gate needs 64 rows for each half.
+_NARROW: Final = tuple(Choice(_pingpong(64, n), swapped) for n in (16, 32) for swapped in (False, True))
+_NARROW_GATED: Final = (Choice(_pingpong(128, 16), swapped=True), Choice(_pingpong(128, 32), swapped=True))
 # The ragged axis lies along n, where a group's last tile costs only the columns that it has.
 _RAGGED: Final = (
     _pingpong(128, 192, 2, narrowing=16, dynamic=True),
-    HopperConfig(128, 256, 2, narrowing=16, dynamic=True),
-    HopperConfig(256, 128, narrowing=16),
+    _cooperative(128, 256, 2, narrowing=16, dynamic=True),
+    _cooperative(256, 128, narrowing=16),
     _pingpong(128, 128, narrowing=16),
     _pingpong(128, 64, narrowing=16),
+    _pingpong(128, 32),
     _pingpong(128, 16),
+    _pingpong(64, 16),
 )
 _UNEVEN: Final = (
     _pingpong(128, 192, 2, dynamic=True),
-    HopperConfig(128, 256, 2, dynamic=True),
-    HopperConfig(128, 256, dynamic=True),
+    _cooperative(128, 256, 2, dynamic=True),
     _pingpong(128, 128, dynamic=True),
-    _pingpong(128, 128),
-    _pingpong(64, 64),
 )
+_RAGGED_SUM: Final = (*_UNEVEN, _pingpong(128, 128), _pingpong(64, 64))
+_LIST: Final = (*_UNEVEN, _pingpong(64, 128, dynamic=True))
 
 
 def choices(problem: Problem, device: Device) -> Iterator[Choice]:
     """Some may prove illegal. Those of the portable kernel never do."""
-    for whole in _tilings(problem, device):
+    least = least_splits(problem)
+    for whole, divisible in _tilings(problem, device):
         if whole.cluster <= device.sms:
-            for splits in _splits(problem, device, whole):
+            counts = _splits(problem, device, whole) if divisible and can_split(problem) else ()
+            for splits in (least, *(count for count in counts if count > least)):
                 yield Choice(whole.config, whole.swapped, splits)
 
 
@@ -116,30 +129,65 @@ def _count_stages(problem: Problem) -> int:
     return -(-problem.k * problem.a.itemsize // hopper.LINE_BYTES)
 
 
-def _tilings(problem: Problem, device: Device) -> Iterator[Choice]:
+def _tilings(problem: Problem, device: Device) -> Iterator[tuple[Choice, bool]]:
+    """Each with whether to try splitting K."""
     tf32 = problem.precision == "tf32"
-    if device.capability == (9, 0) and hopper.multiplies(problem.a.dtype, tf32):
-        yield from _hopper_tilings(problem)
-    yield from map(Choice, portable.configs(problem.a.dtype, tf32))
+    large, small = map(Choice, portable.configs(problem.a.dtype, tf32))
+    if device.capability != (9, 0) or not hopper.multiplies(problem.a.dtype, tf32):
+        yield from ((large, True), (small, True))
+        return
+    for choice, divisible in _hopper_tilings(problem, device):
+        yield _for_fp8(choice) if problem.a.dtype in FP8 else choice, divisible
+    # Beside wgmma, the portable kernel wins by needing no copies. A list's members are never copied.
+    yield small, False
+    if problem.form is Form.LIST:
+        yield large, False
 
 
-def _hopper_tilings(problem: Problem) -> Iterator[Choice]:
-    if problem.form is Form.DENSE:
-        yield from map(Choice, _LARGE + _SMALL)
-        if problem.m <= max(config.n for config in _FEW_ROWS):
-            yield from (Choice(config, swapped=True) for config in _FEW_ROWS)
-    elif problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS):
-        yield from (Choice(config, swapped=problem.form is Form.RAGGED_ROWS) for config in _RAGGED)
+def _hopper_tilings(problem: Problem, device: Device) -> Iterator[tuple[Choice, bool]]:
+    if problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS):
+        yield from ((Choice(config, problem.form is Form.RAGGED_ROWS), False) for config in _RAGGED)
+    elif problem.form is Form.RAGGED_SUM:
+        yield from ((Choice(config), not config.dynamic) for config in _RAGGED_SUM)
+    elif problem.form is Form.LIST:
+        yield from ((Choice(config), False) for config in _LIST)
     else:
-        yield from map(Choice, _UNEVEN)
-        if problem.a.dtype in FP8:
-            yield Choice(HopperConfig(256, 128, dynamic=True))
+        yield from ((choice, True) for choice in _DIVISIBLE if _is_filled(problem, device, choice))
+        yield from ((choice, False) for choice in _WHOLE if _is_filled(problem, device, choice))
+        for choice in _NARROW_GATED if problem.gated else _NARROW:
+            if (problem.m if choice.swapped else problem.n) <= _MOST_NARROW_TILES * choice.config.n:
+                yield choice, True
+
+
+def _is_filled(problem: Problem, device: Device, choice: Choice) -> bool:
+    """Whether there is work for more than half of a large tile, and for a dynamic schedule to even out."""
+    if isinstance(choice.config, HopperConfig) and choice.config.dynamic:
+        return count_tiles(problem, choice) >= _LEAST_DYNAMIC_WAVES * device.sms
+    rows, columns = choice.tile()
+    return (rows <= 64 or rows < 2 * problem.m) and (columns <= 128 or columns < 2 * problem.n)
+
+
+def _for_fp8(choice: Choice) -> Choice:
+    """Promoting its sums takes registers, and leaves gaps that a second warpgroup on the tile can fill."""
+    config = choice.config
+    assert isinstance(config, HopperConfig)
+    return replace(choice, config=replace(config, pingpong=False)) if config.m == 128 <= config.n else choice
 
 
 def _splits(problem: Problem, device: Device, choice: Choice) -> list[int]:
-    least = least_splits(problem)
-    if not can_split(problem):
-        return [least]
-    room = device.sms // choice.cluster // count_tiles(problem, choice)
-    filling = min(room, _count_stages(problem) // problem.groups // _LEAST_STAGES_IN_A_SPLIT)
-    return sorted({least, max(least, filling)})
+    """Numbers of parts of K that put idle SMs to work."""
+    slots, tiles = device.sms // choice.cluster, count_tiles(problem, choice)
+    if isinstance(choice.config, PortableConfig):
+        slots *= choice.config.resident
+    stages = _count_stages(problem) // problem.groups
+    if stages < _LEAST_STAGES_TO_SPLIT:
+        return []
+    # To add a part takes about as long as to multiply a stage, so their sum is least near this many.
+    balanced = isqrt(stages)
+    if 2 * tiles <= slots:
+        filling = min(slots // tiles, stages // _LEAST_STAGES_IN_A_SPLIT)
+        return [balanced, min(filling, 3 * balanced)] if filling > 2 * balanced else [filling]
+    # A deep product of a wave or two: enough parts that the last wave is nearly full.
+    counts = range(1, min(4, stages // _LEAST_STAGES_IN_A_LONG_SPLIT) + 1)
+    waves = {count: ceil(tiles * count / slots) / count + count / 20 for count in counts}
+    return [min(waves, key=waves.__getitem__)] if waves and tiles < 2 * slots else []

@@ -1,0 +1,121 @@
+"""The predicted time of a cuBLAS route. Its heuristics are hidden, so each kernel family has a fit."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from dsl_kernels.elements import COMPLEX, HALF, ITEMSIZE
+from planner import constants
+from planner.backends.cublas.routes import Matrix, Route
+from planner.constants import CublasConstants, CublasPassConstants
+from planner.cost import Piece, overlapped
+from planner.devices import Device
+from planner.problem import FULL_ALIGNMENT, Form, Problem
+
+_FEW_ROWS = 16
+_SMALLEST_TILE = {
+    "aligned": (8, 64),
+    "vector": (1, 1),
+    "few singles": (16, 16),
+}  # Its shorter and longer sides.
+
+
+class GemmWork(NamedTuple):
+    calls: int
+    mma_us: float  # Like all below, for each call.
+    read_us: float
+    write_us: float
+    stages: float
+    matrices: float
+    straddling_reads: float
+    straddling_writes: float
+
+    def microseconds(self, c: CublasConstants) -> float:
+        depth = overlapped(-4, self.stages * c.stage_us, c.split_us + self.stages**0.5 * c.split_root_us)
+        arithmetic = self.mma_us * (c.mma_factor + self.straddling_reads * c.straddling_factor)
+        arithmetic += self.mma_us**0.5 * c.ramp_us + self.write_us * c.epilogue_factor
+        memory = self.read_us * c.read_factor + self.write_us * (
+            c.write_factor + self.straddling_writes * c.straddling_write_factor
+        )
+        busy = overlapped(c.sharpness, depth, arithmetic, memory, self.matrices * c.matrix_ns / 1e3)
+        return self.calls * (c.launch_us + busy)
+
+
+class PassWork(NamedTuple):
+    launches: int
+    memory_us: float
+
+    def microseconds(self, c: CublasPassConstants) -> float:
+        return self.launches * c.launch_us + self.memory_us * c.memory_factor
+
+
+def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
+    """For a problem with one batch axis."""
+    calls, per_byte = problem.groups, 1e6 / device.bandwidth
+    sides = [problem.m, problem.n, problem.k]
+    if problem.form is not Form.DENSE:
+        axis = (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS, Form.RAGGED_SUM).index(problem.form)
+        sides[axis] = -(-sides[axis] // calls)
+    (short, long), k = sorted(sides[:2]), max(sides[2], 1)
+    family = _family(problem, way, sides[0], short)
+    least_short, least_long = _SMALLEST_TILE.get(family, (32, 32))
+    area = -(-short // least_short) * least_short * -(-long // least_long) * least_long
+    flops = (8 if way.dtype in COMPLEX else 2) * problem.batch[-1] * area * k
+
+    seen, launches, copied = {}, 0, 0
+    for name, matrix, dtype in (
+        ("a", way.a, way.dtype),
+        ("b", way.b, way.dtype),
+        ("out", way.product, way.product_dtype),
+    ):
+        size = problem.bytes_of(name)
+        seen[name] = (
+            size
+            // getattr(problem, name).itemsize
+            * ITEMSIZE[dtype]
+            * (1 + (name == "out" and problem.gated))
+        )
+        if matrix.scratch is not None:
+            launches += calls
+            copied += size + seen[name] + (problem.bytes_of("c") if name == "out" else 0)
+    read = seen["a"] + seen["b"] + (problem.bytes_of("c") if way.product.scratch is None else 0)
+    gemm = GemmWork(
+        calls,
+        flops * 1e6 / device.peak(way.dtype, problem.precision),
+        read * per_byte / calls,
+        seen["out"] * per_byte / calls,
+        k * ITEMSIZE[way.dtype] / 128,
+        problem.batch[-1],
+        (_straddles(way.a, way.dtype) + _straddles(way.b, way.dtype)) / 2,
+        _straddles(way.product, way.product_dtype),
+    )
+    return [
+        Piece(gemm, constants.CUBLAS[family]),
+        Piece(PassWork(launches, copied * per_byte), constants.CUBLAS_PASSES),
+    ]
+
+
+def _straddles(matrix: Matrix, dtype: str) -> float:
+    return 1 - gcd(matrix.leading * ITEMSIZE[dtype], 128) / 128
+
+
+def _family(problem: Problem, way: Route, rows: int, shorter_side: int) -> str:
+    if way.dtype in ("float64", "complex128"):
+        return way.dtype
+    if way.dtype not in HALF and way.dtype != "int8" and problem.precision != "tf32":
+        return "float32"
+    steps = []
+    for operand, matrix, dtype in (
+        (problem.a, way.a, way.dtype),
+        (problem.b, way.b, way.dtype),
+        (problem.out, way.product, way.product_dtype),
+    ):
+        steps += [matrix.leading * ITEMSIZE[dtype], matrix.batch_stride * ITEMSIZE[dtype]]
+        steps += [operand.alignment] * (matrix.scratch is None)
+    alignment = gcd(FULL_ALIGNMENT, *steps)
+    if alignment == FULL_ALIGNMENT:
+        return "aligned"
+    if shorter_side == 1:
+        return "vector"
+    return "pairs" if alignment >= 4 else "few singles" if rows <= _FEW_ROWS else "singles"

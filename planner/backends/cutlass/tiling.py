@@ -1,0 +1,117 @@
+"""The tiles that a choice can be expected to cut a problem into. Offsets are not known when planning."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from math import exp, expm1, log, log1p, sqrt
+from typing import NamedTuple
+
+from dsl_kernels.hopper.config import LINE_BYTES, HopperConfig
+from planner.backends.cutlass.choices import Choice
+from planner.problem import Form, Problem
+
+
+class Tiling(NamedTuple):
+    """Means over the clusters' tiles, in the kernel's orientation."""
+
+    tiles: float
+    rows: float  # Inside the result.
+    columns: float
+    width: float  # The columns that are multiplied.
+    stages: float
+    depth: float  # The share of those stages' terms that exist.
+    operand_bytes: float  # Of the whole problem, as are the next two.
+    c_bytes: int
+    out_bytes: int
+    doubt: float = 0  # The standard deviation of `tiles`.
+    spread: float = 0  # That of a tile's time, over its mean.
+    longest: float = 1
+
+
+def tiling_of(problem: Problem, choice: Choice) -> Tiling:
+    if problem.form is Form.LIST:
+        return _of_list(problem, choice)
+    tile, sides, groups = choice.tile(), (problem.m, problem.n), problem.groups
+    blocks: list[float] = [-(-side // size) for side, size in zip(sides, tile, strict=True)]
+    terms, stage = problem.k / choice.splits, LINE_BYTES // problem.a.itemsize
+    stages, width = max(1.0, -(-terms // stage)), float(tile[not choice.swapped])
+    a_bytes, b_bytes, c_bytes, out_bytes = _bytes(problem)
+    operand_bytes, stack, doubt, spread, longest = float(a_bytes + b_bytes), problem.batch[-1], 0.0, 0.0, 1.0
+
+    if problem.form is Form.RAGGED_SUM:
+        total, stack, terms = problem.k / choice.splits, groups, terms / groups
+        stages = max(1, _pieces(total, groups, stage) / groups)
+        if groups > 1:
+            spread = sqrt(terms**2 / 2 + terms) / stage / stages
+            longest = 1 + spread * 0.8 * log(groups)
+    elif problem.form is not Form.DENSE:
+        axis = int(problem.form is Form.RAGGED_COLUMNS)
+        total, size = sides[axis], tile[axis]
+        blocks[axis] = _pieces(total, groups, size)
+        doubt = blocks[1 - axis] * sqrt(groups - 1) * min(0.4, sqrt(total / groups / size))
+        weights = (b_bytes, a_bytes)[axis]
+        operand_bytes -= weights * (1 - _pieces(total, groups, total) / groups)  # Empty groups' go unread.
+        config = choice.config
+        if isinstance(config, HopperConfig) and config.narrowing:
+            step = config.narrowing * config.cluster_n
+            width = min(width, step * _pieces(total, groups, step) / blocks[axis])
+            spread = sqrt(size / width - 1) / 2
+
+    rows, columns = sides[0] / blocks[0], sides[1] / blocks[1]
+    if choice.swapped:
+        rows, columns = columns, rows
+    tiles, depth = stack * blocks[0] * blocks[1] * choice.splits, terms / stage / stages
+    return Tiling(
+        tiles, rows, columns, width, stages, depth, operand_bytes, c_bytes, out_bytes, doubt, spread, longest
+    )
+
+
+def _of_list(problem: Problem, choice: Choice) -> Tiling:
+    """The deepest members go first, so depths that differ matter little."""
+    (height, width), stage = choice.tile(), LINE_BYTES // problem.a.itemsize
+    tiles = steps = squares = rows = columns = terms = 0.0
+    for member in problem.members:
+        down, across, stages = -(-member.m // height), -(-member.n // width), max(1, -(-member.k // stage))
+        tiles += down * across
+        steps += down * across * stages
+        squares += down * across * stages**2
+        terms += down * across * member.k
+        rows += member.m * across * stages
+        columns += member.n * down * stages
+    stages_each = steps / tiles
+    a_bytes, b_bytes, c_bytes, out_bytes = _bytes(problem)
+    return Tiling(
+        tiles,
+        rows / steps,
+        columns / steps,
+        width,
+        stages_each,
+        terms / stage / steps,
+        a_bytes + b_bytes,
+        c_bytes,
+        out_bytes,
+        doubt=tiles,
+        spread=sqrt(max(squares / tiles / stages_each**2 - 1, 0)) / 2,
+        longest=max(1, problem.k / stage / stages_each),
+    )
+
+
+@lru_cache(maxsize=4)
+def _bytes(problem: Problem) -> tuple[int, ...]:
+    return tuple(map(problem.bytes_of, ("a", "b", "c", "out")))
+
+
+def _pieces(total: float, groups: int, size: float) -> float:
+    """The expected sum over groups of ceil(length / size).
+
+    Lengths are taken to be negative binomial of order 2, which is what routing gives when the groups'
+    popularities are Dirichlet(2): P(length > x) = q^(x + 1) (1 + (x + 1) p). This sums that over the
+    multiples of `size`.
+    """
+    if groups == 1 or not total:
+        return -(-total // size)
+    p = 2 / (2 + total / groups)
+    log_step = size * log1p(-p)
+    rest = -expm1(log_step)
+    expected = groups * (1 - p) * ((1 + p) / rest + size * p * exp(log_step) / rest**2)
+    return max(1, min(expected, total))
