@@ -37,7 +37,7 @@ class Choice:
 
 def backends_for(backend: Any) -> tuple[Backend, ...]:
     """The backends that the `backend=` argument allows."""
-    if hasattr(backend, "as_backend"):
+    if hasattr(backend, "as_backend") and not isinstance(backend, type):
         return (backend.as_backend(),)
     if not isinstance(backend, str) or backend not in ("auto", *_MODULES):
         names = ", ".join(map(repr, ("auto", *_MODULES)))

@@ -108,6 +108,9 @@ class Plan:
             self._tries_left = 0 if self._shortcut else self._tries_left - 1
         return result
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
+        return self  # it is immutable, and a model that holds one must stay copyable
+
     def __repr__(self) -> str:
         return f"<Plan {self.backend} {self._candidate.config}: {explanation.headline(self.problem)}>"
 

@@ -1,5 +1,6 @@
 """The plan cache, and arguments that must become arrays before a backend sees them."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,3 +131,13 @@ def test_no_groups_and_no_members():
     out = np.full((4, 4), np.nan)
     assert not planner.grouped_matmul(SQUARE, np.empty((0, 4, 4)), [0], bias=SQUARE[0], out=out).any()
     assert planner.grouped_matmul([], []) == []
+
+
+def test_a_model_that_holds_a_plan_can_be_copied():
+    model = copy.deepcopy({"plan": planner.plan(SQUARE, SQUARE)})
+    assert (model["plan"](SQUARE, SQUARE) == SQUARE @ SQUARE).all()
+
+
+def test_the_ozaki_class_is_not_taken_for_its_options():
+    with pytest.raises(planner.InvalidProblemError, match=r"planner.Ozaki\(...\)"):
+        planner.matmul(SQUARE, SQUARE, backend=planner.Ozaki)
