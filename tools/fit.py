@@ -89,6 +89,19 @@ class Sample:
             predicted[rows] += work.microseconds(tables[name])
         return predicted
 
+    def slopes(self, tables: Tables) -> np.ndarray:
+        """Of the weighted errors, by the logarithm of each constant."""
+        predicted, slopes = self.predict(tables), []
+        for name, (rows, work) in self.work.items():
+            before = work.microseconds(tables[name])
+            for field, value in tables[name]._asdict().items():
+                change = np.zeros(len(predicted))
+                change[rows] = (
+                    work.microseconds(tables[name]._replace(**{field: value * (1 + 1e-5)})) - before
+                )
+                slopes.append(self.weighted(change / 1e-5 / predicted))
+        return np.array(slopes)
+
     def weighted(self, errors: np.ndarray) -> np.ndarray:
         weights = self._weights * self._ours
         shared = np.bincount(self._problems, weights * errors) / (np.bincount(self._problems, weights) + 1e-9)
@@ -115,7 +128,7 @@ def fit(sample: Sample, present: Tables) -> Tables:
     logs, damping, identity = start, 0.1, np.eye(len(keys))
     for _ in range(_ITERATIONS):
         errors, loss = errors_at(logs), loss_at(logs)
-        slopes = np.array([(errors_at(logs + 1e-5 * step) - errors) / 1e-5 for step in identity])
+        slopes = sample.slopes(tables_at(logs))
         trusted = slopes * _OUTLIER / np.hypot(errors, _OUTLIER)
         curvature, gradient = (
             trusted @ slopes.T + _PULL**2 * identity,

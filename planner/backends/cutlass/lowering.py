@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Final
 
 from dsl_kernels import gemm, jit, split_sum
@@ -79,15 +80,9 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     if tiles >= MAX_EXTENT - device.total_sms * 4:
         raise IllegalChoiceError("there are too many tiles to count in int32")
     form = kernel_form(problem, choice.swapped)
-    ragged = form[-1] if form.startswith("ragged") else None
-    a_stacks, b_stacks, out_stacks = zip(
-        *(stacks_of(member, choice.swapped) for member in members), strict=True
-    )
-    (a, a_spec, a_pack), (b, b_spec, b_pack) = (
-        _operand(stacks, ragged, on_hopper, may_copy=form != "list") for stacks in (a_stacks, b_stacks)
-    )
+    (a, a_spec, a_pack), (b, b_spec, b_pack), (out, out_spec, _) = _arrays(problem, choice.swapped, on_hopper)
 
-    m, n = out_stacks[0].shape[1:]
+    m, n = out.shape[1:]
     geometry = Geometry(
         m,
         n,
@@ -96,7 +91,7 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
         blocks=_count_clusters(problem, device, choice, tiles) * choice.cluster,
         a=a.strides,
         b=b.strides,
-        out=out_stacks[0].strides,
+        out=out.strides,
         band=_band(problem, choice),
         splits=choice.splits,
         has_start=int(problem.offsets is not None and not problem.offsets.ends),
@@ -108,9 +103,6 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
         }
         geometry = geometry._replace(**terms)  # type: ignore[arg-type]
     epilogue = _epilogue(problem, choice)
-    out_spec = common_spec(
-        out_stacks, [axis for axis in ("mn" if choice.swapped else "nm") if axis != ragged]
-    )
     finish = None
     if choice.splits > 1:
         finish, geometry, epilogue = _split(geometry, epilogue, choice)
@@ -127,9 +119,25 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     return Route(choice, (a_pack, b_pack), spec, geometry, finish)
 
 
-def _operand(
-    stacks: tuple[Stack, ...], ragged: str | None, on_hopper: bool, may_copy: bool
-) -> tuple[Stack, OperandSpec, Pack | None]:
+_Array = tuple[Stack, OperandSpec, Pack | None]
+
+
+@lru_cache(maxsize=4)  # A problem's many choices share these.
+def _arrays(problem: Problem, swapped: bool, on_hopper: bool) -> tuple[_Array, _Array, _Array]:
+    """The kernel's a, b and result."""
+    form = kernel_form(problem, swapped)
+    ragged = form[-1] if form.startswith("ragged") else None
+    a, b, out = zip(*(stacks_of(member, swapped) for member in problem.members or (problem,)), strict=True)
+    out_spec = common_spec(out, [axis for axis in ("mn" if swapped else "nm") if axis != ragged])
+    may_copy = form != "list"
+    return (
+        _operand(a, ragged, on_hopper, may_copy),
+        _operand(b, ragged, on_hopper, may_copy),
+        (out[0], out_spec, None),
+    )
+
+
+def _operand(stacks: tuple[Stack, ...], ragged: str | None, on_hopper: bool, may_copy: bool) -> _Array:
     """An operand as the kernel will read it: for TMA's sake, perhaps from a copy."""
     stack, own_axis = stacks[0], stacks[0].axes.replace("k", "")
     if not on_hopper:
