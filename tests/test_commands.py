@@ -34,7 +34,7 @@ def run(tmp_path, monkeypatch, capsys):
     ("line", "expected"),
     [
         ("4096 6144 4096", "M=4096 N=6144 K=4096, bfloat16 -> bfloat16, on H100"),
-        ("64 64 64", "no GPU: planning for h100"),
+        ("64x64x64", "no GPU: planning for h100"),
         ("64 64 64 --dtype fp32 --precision tf32 --target RTX-4090", "as tf32 -> float32, on RTX 4090"),
         ("64 64 64 --dtype int8 --bias --batch 3 --layout tn", "batch 3, int8 -> int32, bias"),
         ("512 64 64 --groups 8 --bias --activation swiglu --max-sms 100", "(100 of 132 SMs)"),
@@ -49,7 +49,8 @@ def test_explain(run, line, expected):
 @pytest.mark.parametrize(
     ("line", "status", "expected"),
     [
-        ("explain 4 4 4.5", 2, "'4.5' is not a size"),
+        ("explain 4 4 4.5", 1, "'4.5' is not a size"),
+        ("explain 4 4", 1, "give MxNxK"),
         ("explain 4 4 4 --dtype half-float", 2, "not a type"),
         ("explain 4 4 4 --batch 2 --groups 2", 2, "not allowed with"),
         ("explain 4 4 4 --target tpu", 1, "the known GPUs are"),

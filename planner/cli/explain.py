@@ -6,17 +6,21 @@ import argparse
 from typing import Any
 
 from planner.cli import products
+from planner.errors import InvalidProblemError
 
 
 def register(subparsers: Any) -> None:
     summary = "show the routes for an (M, K) x (K, N) product, and the winner"
     parser = subparsers.add_parser("explain", help=summary, description=summary)
     parser.set_defaults(run=run)
-    for side in "MNK":
-        parser.add_argument(side, type=products.size)
+    parser.add_argument("sides", nargs="+", metavar="SIDE", help="M N K, or MxNxK")
     products.add_options(parser, targets=True)
 
 
 def run(args: argparse.Namespace) -> int:
-    print(products.plan_of(args, args.M, args.N, args.K, products.target_of(args)).explain())
+    try:
+        m, n, k = products.shape("x".join(args.sides))
+    except argparse.ArgumentTypeError as error:
+        raise InvalidProblemError(str(error)) from None
+    print(products.plan_of(args, m, n, k, products.target_of(args)).explain())
     return 0

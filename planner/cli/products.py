@@ -24,23 +24,23 @@ _DEFAULT_TOKENS = (1, 64, 1024, 8192)
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
-def size(text: str) -> int:
+def _size(text: str) -> int:
     if not text.isascii() or not text.isdigit():
         raise argparse.ArgumentTypeError(f"{text!r} is not a size; give a whole number such as 4096")
     return int(text)
 
 
 def _count(text: str) -> int:
-    if not size(text):
+    if not _size(text):
         raise argparse.ArgumentTypeError("give 1 or more, not 0")
     return int(text)
 
 
-def _shape(text: str) -> tuple[int, ...]:
+def shape(text: str) -> tuple[int, ...]:
     sides = re.split("[xX,]", text)
     if len(sides) != 3:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape; give MxNxK, such as 4096x6144x4096")
-    return tuple(size(side.strip()) for side in sides)
+    return tuple(_size(side.strip()) for side in sides)
 
 
 def _dtype(text: str) -> str:
@@ -75,7 +75,7 @@ def add_options(parser: argparse.ArgumentParser, *, targets: bool) -> None:
 def add_many(parser: argparse.ArgumentParser) -> None:
     """The arguments that `plans_of` reads, beside those of `add_options`."""
     add = parser.add_argument
-    add("shapes", nargs="*", type=_shape, metavar="MxNxK")
+    add("shapes", nargs="*", type=shape, metavar="MxNxK")
     add("--model", action="append", default=[], metavar="NAME", help="the expert layer of a known model")
     tokens = ", ".join(map(str, _DEFAULT_TOKENS))
     add("--tokens", action="append", type=_count, metavar="N", help=f"for --model (default: {tokens})")
