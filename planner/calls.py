@@ -134,7 +134,7 @@ def adopt(arguments: Arguments, is_list: bool, stream: int | None, offsets_dtype
 
     def convert(name: str, value: Any) -> Any:
         if name in ("offsets", "ends") and isinstance(value, list | tuple | range):
-            return _boundaries_array(name, value, offsets_dtype)
+            value = _boundaries_array(name, value, offsets_dtype)
         if is_list and is_sequence(value):
             return [convert(name, entry) for entry in value]
         if name == "out" and arrays.find_library(value) is None and not isinstance(value, Spec | None):

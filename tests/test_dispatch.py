@@ -127,6 +127,11 @@ def test_an_unhashable_option_is_named(option):
         planner.matmul(SQUARE, SQUARE, **{option: ["relu"]})
 
 
+def test_the_ozaki_class_is_no_backend():
+    with pytest.raises(planner.InvalidProblemError, match=r"Ozaki\(\.\.\.\)"):
+        planner.matmul(SQUARE, SQUARE, backend=planner.Ozaki)
+
+
 def test_no_groups_and_no_members():
     out = np.full((4, 4), np.nan)
     assert not planner.grouped_matmul(SQUARE, np.empty((0, 4, 4)), [0], bias=SQUARE[0], out=out).any()

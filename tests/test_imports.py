@@ -51,6 +51,11 @@ def test_importing_and_planning_load_no_gpu_library():
     assert loaded.strip() == "[]"
 
 
+def test_boundaries_in_a_list_work_before_any_numpy_array_has_been_seen():
+    call = "planner.grouped_matmul(torch.ones(2, 3), torch.ones(1, 3, 1), [0, 1])"
+    assert python(f"import planner, torch; print({call}.tolist())").strip() == "[[3.0], [0.0]]"
+
+
 def test_the_host_and_named_targets_work_where_no_gpu_library_is_installed():
     printed = python(
         f"import sys; sys.modules.update(dict.fromkeys({GPU_LIBRARIES}))\n"
