@@ -59,8 +59,7 @@ class GroupedScheduler:
 
     def _read_edges(self, first: Int32, previous: Marks) -> Marks:
         ends = list(accumulate((self._segment_end(first + slot) for slot in range(RUN)), cutlass.max))
-        for windows in (1, 4):  # Empty windows pass faster than a line arrives.
-            prefetch(*self._boundary(first + windows * WINDOW + RUN - 1))
+        prefetch(*self._boundary(first + WINDOW + RUN - 1))
         floor = cute.arch.shuffle_sync(previous[-1], LANES - 1)
         begin = _highest_below(cutlass.max(ends[-1], floor), floor)
         return (begin, *(cutlass.max(end, begin) for end in ends))
