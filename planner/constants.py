@@ -31,7 +31,7 @@ class HopperConstants(NamedTuple):
     filled_line_ns: float = 0.381
     padding_line_ns: float = 0.314
     straddling_line_ns: float = 0.565
-    gathered_line_ns: float = 1
+    gathered_line_ns: float = 3.5
     # L2's work on them when all SMs ask,
     l2_line_ns: float = 1.53
     l2_common_line_ns: float = 0.829
