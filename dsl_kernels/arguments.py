@@ -55,7 +55,23 @@ def launch(
     arguments = Arguments(
         geometry, a, b, out, c, bias, alpha, row_scale, groups, index, counter, scalar_alpha, scalar_beta
     )
-    importlib.import_module(spec.config.entry).launch(spec, arguments, stream)
+    importlib.import_module(spec.config.entry).launch(spec, _without_unused(spec, arguments), stream)
+
+
+def _without_unused(spec: GemmSpec, arguments: Arguments) -> Arguments:
+    """The driver copies a kernel's parameters one by one, so each that is left out saves host time."""
+    epilogue = spec.epilogue
+    used = {
+        "c": epilogue.c,
+        "bias": epilogue.bias or epilogue.modular,
+        "alpha": epilogue.alpha_vector,
+        "row_scale": epilogue.row_scale,
+    }
+    arrays: dict[str, Any] = {name: None for name, wanted in used.items() if not wanted}
+    numbers = arrays | (dict.fromkeys(("has_start", "offsets_stride")) if spec.form == "dense" else {})
+    arrays |= {"groups": None} if spec.form == "dense" else {}
+    arrays |= {} if spec.gather else {"index": None}
+    return arguments._replace(geometry=arguments.geometry._replace(**numbers), **arrays)
 
 
 class Matrix:

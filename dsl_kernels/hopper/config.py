@@ -30,7 +30,6 @@ class HopperConfig:
     pingpong: bool = False  # Each math warpgroup takes every other tile, and not half of each.
     narrowing: int = 0  # A tile short of n columns uses a narrower wgmma, in steps of this many.
     dynamic: bool = False  # Clusters draw tiles from a counter, which evens out tiles of unequal cost.
-    tweak: int = 0
 
     entry: ClassVar[str] = "dsl_kernels.hopper.kernel"
 
@@ -47,7 +46,7 @@ class HopperConfig:
         words = [f"{self.m}x{self.n}", "ping-pong" if self.pingpong else "cooperative"]
         words += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster > 1)
         words += [f"narrowing {self.narrowing}"] * bool(self.narrowing) + ["dynamic"] * self.dynamic
-        return " ".join(words + [f"tweak {self.tweak}"] * bool(self.tweak))
+        return " ".join(words)
 
 
 class Box(NamedTuple):

@@ -208,7 +208,8 @@ def _band(problem: Problem, choice: Choice) -> int:
     ragged = problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS)
     across_rows = problem.form is Form.RAGGED_ROWS if ragged else problem.m <= problem.n
     extent, size = (problem.m, problem.n)[not across_rows], choice.tile()[not across_rows]
-    band = max(1, round(_BAND_ELEMENTS / size))
+    # A ragged sum's groups are short, so L2 holds more of their operand.
+    band = max(1, round(_BAND_ELEMENTS * (2 if problem.form is Form.RAGGED_SUM else 1) / size))
     if not ragged:  # Equal bands, so that the last is not a thin one.
         blocks = -(-extent // size)
         band = -(-blocks // max(1, round(blocks / band)))
