@@ -66,6 +66,7 @@ class Launch:
         self._summary = {"backend": candidate.backend.name, "config": candidate.config}
         self._promised_workspace = promised_workspace
         self._scratch = scratch_bytes(candidate) if checked.needs_backend else 0
+        self._prepared: tuple[Any, Any] | None = None
         self._runner = self._build(candidate)
         self._requires_grad = call.requires_grad
         self._only_gpu = index != HOST_INDEX and driver.gpu_count() == 1
@@ -101,7 +102,8 @@ class Launch:
         if not self._checked.needs_backend:
             return lambda *arguments: None
         with driver.on_device(self._index), nullcontext() if self._index < 0 else driver.relaxed_capture():
-            return candidate.backend.build(candidate)
+            runner: Any = candidate.backend.build(candidate)
+        return runner.with_prepared(*self._prepared) if self._prepared else runner
 
     def _distances_that_overlap(self) -> tuple[tuple[int, int, int, int | None], ...]:
         """For each input: its slot, the open range of distances from `out` at which their spans meet, and the
@@ -120,7 +122,7 @@ class Launch:
         if not hasattr(self._runner, "with_prepared"):
             return self
         launch = copy.copy(self)
-        launch._runner = self._runner.with_prepared(a, b)
+        launch._runner, launch._prepared = self._runner.with_prepared(a, b), (a, b)
         return launch
 
     def run(
@@ -180,25 +182,22 @@ class Launch:
         is_aligned = all(layout.alignment == FULL_ALIGNMENT for layout in self._layouts if layout)
         if not (self._is_direct and is_aligned and len(self._near_out) == 2):
             return None
-        recognise = library.recogniser(a, b, out)
-        if recognise is None:
+        recogniser = library.recogniser(a, b, out)
+        if recogniser is None:
             return None
+        are_alike, address = recogniser
         (_, a_low, a_high, _), (_, b_low, b_high, _) = self._near_out
-        requires_grad, only_gpu, record, summary = (
-            self._requires_grad,
-            self._only_gpu,
-            self._record,
-            self._summary,
-        )
+        requires_grad, only_gpu = self._requires_grad, self._only_gpu
+        record, summary = self._record, self._summary
         current_stream, mark_written = library.current_stream, library.mark_written
 
         def run(a: Any, b: Any, out: Any, stream: Any) -> bool:
-            addresses = recognise(a, b, out)
-            if addresses is None or 0 in addresses:
+            if not are_alike(a, b, out):
                 return False
-            a_at, b_at, out_at = addresses
+            a_at, b_at, out_at = address(a), address(b), address(out)
             if (
-                (a_at | b_at | out_at) % FULL_ALIGNMENT
+                not (a_at and b_at and out_at)  # a tensor whose storage was freed
+                or (a_at | b_at | out_at) & (FULL_ALIGNMENT - 1)
                 or a_low < a_at - out_at < a_high
                 or b_low < b_at - out_at < b_high
                 or (requires_grad and library.records_gradients())

@@ -219,11 +219,11 @@ def test_options_that_complex_lacks(options, named):
 
 @pytest.mark.parametrize("backend", ["auto", "host", "ozaki"])
 def test_a_prepared_operand_is_a_snapshot(backend):
-    a, b = draw(0, 5, 9), draw(1, 2, 9, 4)
+    a, b = draw(0, 9, 5).T, draw(1, 2, 9, 4)
     expected, left, right = a @ b, planner.prepare(a, side="a"), planner.prepare(b, side="b")
     a[:] = b[:] = np.nan
     np.testing.assert_allclose(planner.matmul(left, right, backend=backend), expected, atol=1e-14)
-    np.testing.assert_allclose(planner.plan(left, right, backend=backend)(left, right), expected, atol=1e-14)
+    np.testing.assert_allclose(planner.plan(a, b, backend=backend)(left, right), expected, atol=1e-14)
 
 
 def test_prepare_refuses_the_wrong_side():

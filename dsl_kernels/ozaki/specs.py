@@ -112,8 +112,11 @@ class FinishSpec:
 
     @property
     def resident(self) -> int:
-        """Thread blocks that must fit an SM together. One would leave memory idle while it computes."""
-        return 2
+        """Thread blocks that must fit an SM together, so that one loads while another computes.
+
+        Two of the complex kernel would spill registers, which costs more.
+        """
+        return 1 if self.split.is_complex else 2
 
 
 def statistics_kernel(is_complex: bool, arch: str) -> jit.Kernel:

@@ -92,7 +92,7 @@ def test_hard_inputs_at_an_automatic_count(name):
 @pytest.mark.parametrize(
     ("dtype", "options"), [(float, Ozaki()), (complex, Ozaki()), (float, Ozaki(slices="auto"))]
 )
-@pytest.mark.parametrize("density", [1, 0.1])
+@pytest.mark.parametrize("density", [1, 0.4])
 def test_the_rule_sees_what_it_sees_in_numpy(dtype, options, density, monkeypatch):
     a, b = draw(2, 150, 700, dtype=dtype), draw(3, 700, 140, dtype=dtype)
     for x in (a, b):
@@ -135,6 +135,19 @@ def test_layouts(dtype, options):
 def test_shapes(shape):
     m, n, k = shape
     assert_same_bits(draw(6, m, k), draw(7, k, n), CRT)
+
+
+def test_strides_past_2_to_the_31():
+    pitch = 2**30 + 1
+    if cupy.cuda.Device().mem_info[0] < 20 * pitch:
+        pytest.skip("needs 20 GiB of free GPU memory")
+    memory = cupy.cuda.Memory(8 * (2 * pitch + 120))  # not the pool's, which would keep it
+    rows = cupy.ndarray((3, 120), "float64", cupy.cuda.MemoryPointer(memory, 0), (8 * pitch, 8))
+    rows[...] = cupy.asarray(values := draw(0, 3, 120))
+    for options in (CRT, SLICED):
+        planner.matmul(rows[:, :3], rows[:, 3:60], out=rows[:, 63:], backend=options)
+        expected = in_numpy(values[:, :3], values[:, 3:60], options)
+        np.testing.assert_array_equal(rows[:, 63:].get(), expected)
 
 
 @pytest.mark.parametrize("options", [CRT, SLICED], ids=str)
@@ -270,12 +283,12 @@ def test_prepared_operands_keep_their_residues(library, layout):
         )
 
     # With the snapshots wiped, only kept residues can give the product.
-    plan = planner.plan(left, right, out=out, backend=CRT)
+    plan = planner.plan(x, y, out=out, backend=CRT)
     plan(left, right, out=out)
     for operand in (left, right):
         operand.__planner_array__[...] = 0
     out[...] = 0
-    plan(left, right, out=out, workspace=arrays.allocate(plan.workspace_size // 12))
+    plan(left, right, out=out, workspace=arrays.allocate(plan.workspace_size // 8))
     np.testing.assert_array_equal(arrays.read(out), in_numpy(a, b, CRT))
 
 

@@ -22,7 +22,7 @@ from planner.problem import Form, Problem
 # Below these the chooser leaves a product alone, whatever the rates: a read-back stalls the caller's stream.
 _LEAST_SIDE = 256
 _LEAST_FLOPS = 2**30
-_READ_BACK_SECONDS = 6e-5
+_READ_BACK_SECONDS = 9e-5
 # Checks may take this share of a native product's time, since the data may go native after all.
 _CHECK_SHARE = 0.1
 

@@ -110,11 +110,11 @@ def prepare(x: Any, side: Literal["a", "b"]) -> Prepared:
     library = arrays.library_of(x, "x")
     if library.requires_grad(x) and library.records_gradients():
         raise UnsupportedError("x requires gradients, which a snapshot would drop; prepare x.detach()")
-    dtype, shape, _, device, _ = library.describe(x, "x")
+    dtype, shape, strides, device, _ = library.describe(x, "x")
     if not shape:
         raise InvalidProblemError("x is a scalar; give an array with at least one axis")
     with driver.on_device(device):
-        if side == "b" and len(shape) > 1:  # Every route reads an operand fastest along K.
+        if len(shape) > 1 and 0 < abs(strides[-2]) < abs(strides[-1]):  # so that a plan for x takes it too
             snapshot = library.empty((*shape[:-2], shape[-1], shape[-2]), dtype, device).swapaxes(-1, -2)
         else:
             snapshot = library.empty(shape, dtype, device)
