@@ -14,8 +14,9 @@ from planner.layouts import Layout
 HOST_INDEX = -1
 
 
-# recognise(a, b, out) gives their addresses if they are like the arrays that it was made from, else None.
-Recogniser = Callable[[Any, Any, Any], "tuple[int, int, int] | None"]
+class Recogniser(NamedTuple):
+    are_alike: Callable[[Any, Any, Any], bool]  # whether a, b and out are like those that it was made from
+    address: Callable[[Any], int]
 
 
 class Unreadable(Exception):

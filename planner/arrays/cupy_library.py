@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from math import prod
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -97,16 +98,23 @@ class CuPyLibrary(Library):
         kind, device = self._cupy.ndarray, a.data.device_id
         look = (a.dtype, b.dtype, out.dtype, a.shape, b.shape, out.shape, a.strides, b.strides, out.strides)
 
-        def recognise(a: Any, b: Any, out: Any) -> tuple[int, int, int] | None:
-            if type(a) is type(b) is type(out) is kind and look == (
-                (a.dtype, b.dtype, out.dtype, a.shape, b.shape, out.shape, a.strides, b.strides, out.strides)
-            ):
-                a, b, out = a.data, b.data, out.data
-                if a.device_id == b.device_id == out.device_id == device:
-                    return a.ptr, b.ptr, out.ptr
-            return None
+        def are_alike(a: Any, b: Any, out: Any) -> bool:
+            if not type(a) is type(b) is type(out) is kind:
+                return False
+            now = (
+                a.dtype,
+                b.dtype,
+                out.dtype,
+                a.shape,
+                b.shape,
+                out.shape,
+                a.strides,
+                b.strides,
+                out.strides,
+            )
+            return now == look and a.data.device_id == b.data.device_id == out.data.device_id == device
 
-        return recognise
+        return Recogniser(are_alike, attrgetter("data.ptr"))
 
     def from_dlpack(self, producer: Any) -> Any:
         return self._cupy.from_dlpack(producer)

@@ -92,9 +92,7 @@ class TorchLibrary(Library):
                 return None
         except (AttributeError, RuntimeError, TypeError):
             return None
-        return lambda a, b, out: (
-            (a.data_ptr(), b.data_ptr(), out.data_ptr()) if are_alike(a, b, out) else None
-        )
+        return Recogniser(are_alike, torch.Tensor.data_ptr)
 
     def from_dlpack(self, producer: Any) -> Any:
         return torch.from_dlpack(producer)
