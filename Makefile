@@ -31,7 +31,8 @@ sanitize: memcheck synccheck
 
 # API errors are left out, because the libraries probe the driver with calls that are meant to fail.
 memcheck synccheck: $(VENV)/.installed-for-tests
-	PLANNER_REQUIRE_GPU=1 compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no \
+	PLANNER_REQUIRE_GPU=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $@ --error-exitcode 1 --report-api-errors no \
 		$(BIN)/python -m pytest -m sanitize $(shell grep -l mark.sanitize tests/gpu/*.py)
 
 format: $(VENV)/.installed-for-tests

@@ -27,7 +27,12 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def library(request):
-    return Unguarded() if request.node.get_closest_marker("sanitize") else library_named("torch")
+    return Unguarded() if getattr(request, "param", "torch") == "cupy" else library_named("torch")
+
+
+also_under_the_sanitizer = pytest.mark.parametrize(
+    "library", ["torch", pytest.param("cupy", marks=pytest.mark.sanitize)], indirect=True
+)
 
 
 class TestContract(JaggedContract):
@@ -48,7 +53,7 @@ class TestOnTheDevice(PoisonedMemory):
     def test_long_and_many_sequences(self, library, name, lengths):
         verify_named(library, name, "bfloat16", lengths, d=128, n=128)
 
-    @pytest.mark.sanitize
+    @also_under_the_sanitizer
     @pytest.mark.parametrize("name", [name for name in (*TILED, *ROW_WISE) if "_softmax" not in name])
     def test_bad_offsets_act_as_their_running_maximum(self, library, name):
         if name in ("pad_blocks", "multiply"):  # these have no rows to clip to
@@ -64,7 +69,7 @@ class TestOnTheDevice(PoisonedMemory):
             put(library, np.array(offsets)),
         )
 
-    @pytest.mark.sanitize
+    @also_under_the_sanitizer
     @pytest.mark.parametrize(
         "name", ["block_products", "apply_blocks", "row_softmax", "pad_blocks", "multiply"]
     )
@@ -72,6 +77,11 @@ class TestOnTheDevice(PoisonedMemory):
         function = functions(4, 40, 200, 21, 72, 40)[name]
         offsets = put(library, np.array([0, 9, 12, 2**40, 2**41]))
         verify(library, function, np.array([0, 9, 12, 12, 12]), inputs_of(function, "bfloat16"), offsets)
+
+    @pytest.mark.sanitize
+    @pytest.mark.parametrize("name", ["masked_attention", "dense_attention", "softmax"])
+    def test_gradients_of_a_few_sequences(self, library, name):
+        verify_named(library, name, "bfloat16", (67, 0, 3))
 
     def test_dense_rows_that_are_missing_count_as_zero(self, library):
         offsets, ones = put(library, np.array([0, 3, 4])), put(library, np.ones((2, 2)))

@@ -20,24 +20,30 @@ def library():
     return Unguarded()
 
 
+def verify_on(call, *words, **options):
+    """On the best candidate that is described by these words, whatever the chooser would take."""
+    plan = call.plan("cutlass", **options)
+    fitting = (c for c in plan.candidates if all(word in str((c.config, c.notes)) for word in words))
+    call.verify(plan.with_candidate(next(fitting)))
+
+
 @pytest.mark.parametrize(
-    ("dtype", "m", "n", "k", "spacing"),
+    ("dtype", "m", "n", "k", "spacing", "word"),
     [
-        ("bfloat16", 194, 72, 72, "compact"),
-        ("bfloat16", 194, 67, 67, "compact"),
-        ("bfloat16", 194, 72, 72, "strided"),
-        ("bfloat16", 3, 264, 8200, "compact"),
-        ("float32", 194, 72, 72, "compact"),
-        ("int8", 194, 80, 80, "compact"),
+        ("bfloat16", 194, 72, 72, "compact", "ping-pong"),
+        ("bfloat16", 194, 67, 67, "compact", "portable"),
+        ("bfloat16", 194, 72, 72, "strided", "copies a"),
+        ("bfloat16", 3, 264, 8200, "compact", "split"),
+        ("float32", 194, 72, 72, "compact", "portable"),
+        ("int8", 194, 80, 80, "compact", "cooperative"),
     ],
 )
-def test_dense(library, dtype, m, n, k, spacing):
+def test_dense(library, dtype, m, n, k, spacing, word):
     values, addend = Values(), "int32" if dtype == "int8" else dtype
     a, b = values.small_integers((m, k), dtype), values.small_integers((k, n), dtype)
     addends = {"c": values.small_integers((m, n), addend), "bias": values.small_integers(n, addend)}
-    Call(library, a, b, **addends, layouts={"a": Layout(spacing=spacing), "b": COLUMNS}, exact=True).verify(
-        "cutlass"
-    )
+    layouts = {"a": Layout(spacing=spacing), "b": COLUMNS}
+    verify_on(Call(library, a, b, **addends, layouts=layouts, exact=True), word)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -68,14 +74,12 @@ def test_gate(library):
     ids=str,
 )
 def test_clusters_that_take_several_tiles(library, form, words):
-    """The chooser would not take these for a small problem."""
     if form == "dense":
         a, b = (Values().small_integers(shape) for shape in ((520, 72), (72, 264)))
         call = Call(library, a, b, layouts={"b": COLUMNS}, exact=True)
     else:
         call = Call(library, **ragged(form, 3, 300, side=264), ends=int32([1, 1, 290]), exact=True)
-    plan = call.plan("cutlass", max_sms=4)
-    call.verify(plan.with_candidate(next(c for c in plan.candidates if all(w in c.config for w in words))))
+    verify_on(call, *words, max_sms=4)
 
 
 def test_fp8(library):
