@@ -26,6 +26,7 @@ MIB = 2**20
 
 NEW_PROCESS = """
 import sys
+sys.modules["torch"] = None  # as if it were not installed
 from dsl_kernels import jit
 from tests.support.arrays import library_named
 from tests.support.work import JOBS_THAT_NEVER_WAIT, make_job
@@ -37,7 +38,6 @@ for name in JOBS_THAT_NEVER_WAIT:
     replay, results = library.capture(job.run)
     replay()
     job.check(results)
-assert "torch" not in sys.modules
 """
 
 
