@@ -142,3 +142,33 @@ def test_sizes_strides_and_group_counts_need_no_kernel_of_their_own(form, dtype)
     one, other = kernels_by_configuration(3, 512, 512, 512, 0), kernels_by_configuration(70, 1000, 264, 72, 8)
     shared = one.keys() & other.keys()
     assert shared and all(one[config] == other[config] for config in shared)
+
+
+@pytest.mark.parametrize("depths", [(0, 300, 77), (300, 77, 0)], ids=str)
+def test_an_empty_sum_does_not_change_a_lists_kernels(depths):
+    def kernels(depths):
+        a = [Spec((1024, k), "bfloat16", (1, 1024)) for k in depths]
+        b = [Spec((k, 512), "bfloat16") for k in depths]
+        candidates = planner.plan_grouped(a, b, backend="cutlass", target="h100").candidates
+        return {each.detail.spec for each in candidates}
+
+    assert kernels(depths) == kernels((300, 77))
+
+
+def test_tile_numbers_stay_in_int32():
+    def batch_of(count):
+        ones = Spec((count, 1, 1), "float16")
+        return planner.plan(ones, ones, backend="cutlass", target="h100")
+
+    for count in (2**30 + 5, 2**31 - 1000):
+        for candidate in batch_of(count).candidates:
+            assert 0 < candidate.detail.geometry.blocks < 2**31 - count
+    with pytest.raises(planner.UnsupportedError, match="tiles, past the limit"):
+        batch_of(2**31 - 1)
+
+
+@pytest.mark.parametrize(("rows", "has_tma"), [(2**31 - 2, True), (2**31 - 1, False)])
+def test_the_longest_ragged_axis_is_left_to_the_portable_kernel(rows, has_tma):
+    a, b, ends = Spec((rows, 8), "float16"), Spec((2, 8, 8), "float16"), Spec((2,), "int32")
+    candidates = planner.plan_grouped(a, b, ends=ends, backend="cutlass", target="h100").candidates
+    assert any("portable" not in each.config for each in candidates) == has_tma

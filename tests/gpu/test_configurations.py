@@ -62,7 +62,7 @@ def ragged_sum(draw):
 
 
 def listed(draw):
-    shapes = [(300, 264, 72), (8, 8, 8), (129, 520, 400), (1, 64, 1000), (400, 16, 64)]
+    shapes = [(200, 136, 0), (300, 264, 72), (8, 8, 8), (129, 520, 400), (1, 64, 1000), (400, 16, 64)]
     return call([draw((m, k)) for m, _, k in shapes], [draw((k, n)) for _, n, k in shapes]), FEW_SMS
 
 
@@ -78,6 +78,30 @@ def test_every_candidate_is_right(scenario, shard):
     for candidate in plan.candidates[shard::SHARDS]:
         checked.reset()
         checked.verify(plan.with_candidate(candidate))
+
+
+@pytest.mark.parametrize("family", ["64x128 ping-pong", "portable 64x64"])
+def test_a_list_follows_new_pointers_when_members_lack_operands(family):
+    def with_gaps(seed):
+        draw = Values(seed).small_integers
+        shapes = [(72, 136, 0), (300, 264, 72), (8, 8, 8), (0, 8, 8), (129, 520, 400), (8, 8, 0)]
+        return call(
+            [draw((m, k)) for m, _, k in shapes],
+            [draw((k, n)) for _, n, k in shapes],
+            c=[draw((m, n)) if place % 2 else None for place, (m, n, _) in enumerate(shapes)],
+            bias=[draw((n,)) if place % 3 else None for place, (_, n, _) in enumerate(shapes)],
+            alpha=[1.0, -2.0, 0.5, 1.0, 1.0, 3.0],
+        )
+
+    calls = [with_gaps(seed) for seed in range(3)]
+    plan = calls[0].plan("cutlass")
+    plan = plan.with_candidate(next(each for each in plan.candidates if each.config.startswith(family)))
+    for checked in calls:
+        checked.run(plan)
+    for checked in calls:
+        checked.check()
+    calls[-1].reset()
+    calls[-1].verify(plan, workspace=put("cupy", np.full(plan.workspace_size + 256, 255, np.uint8)))
 
 
 @pytest.mark.parametrize(

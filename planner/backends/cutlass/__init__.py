@@ -12,7 +12,7 @@ from typing import Final
 from dsl_kernels import jit
 from dsl_kernels.elements import COMPLEX, FP8, exact_integer_depth
 from dsl_kernels.hopper.config import HopperConfig
-from dsl_kernels.portable.config import LEAST_CAPABILITY
+from dsl_kernels.portable.config import LEAST_CAPABILITY, configs
 from planner import driver
 from planner.backends.base import (
     Candidate,
@@ -23,9 +23,9 @@ from planner.backends.base import (
     over_outer_batches,
 )
 from planner.backends.cutlass import timing
-from planner.backends.cutlass.choices import can_split, choices, least_splits
+from planner.backends.cutlass.choices import Choice, can_split, choices, count_tiles, least_splits
 from planner.backends.cutlass.lists import ListRunner
-from planner.backends.cutlass.lowering import IllegalChoiceError, Route, lower
+from planner.backends.cutlass.lowering import IllegalChoiceError, Route, lower, most_tiles
 from planner.backends.cutlass.running import runner
 from planner.devices import Device
 from planner.errors import UnsupportedError
@@ -48,6 +48,10 @@ class CutlassBackend:
         if least_splits(problem) > 1 and not can_split(problem):
             depth = exact_integer_depth(problem.a.dtype, problem.b.dtype)
             return f"K = {problem.k} could overflow int32; for {problem.form.value}, K up to {depth} works"
+        _, small = configs(problem.a.dtype, problem.precision == "tf32")  # Always on the menu, and legal.
+        tiles = count_tiles(problem, Choice(small)) * least_splits(problem)
+        if tiles > most_tiles(device):
+            return f"the result has {tiles} tiles, past the limit of {most_tiles(device)}; split the call"
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:

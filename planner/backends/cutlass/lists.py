@@ -14,10 +14,11 @@ from dsl_kernels.hopper.config import Box, HopperConfig, SharedLayout
 from dsl_kernels.spec import ListRecord
 from planner import driver, staging
 from planner.backends.cutlass.lowering import Route
-from planner.backends.cutlass.orientation import Stack, stacks_of, strides_of
+from planner.backends.cutlass.orientation import Stack, stacks_of_member, strides_of
 from planner.problem import Problem
 
 _MAP_WORDS = 16
+_ZEROS = 8 * ListRecord.TENSOR_MAPS - 16  # Where in the table an empty operand points: 16 bytes of padding.
 
 
 class ListRunner:
@@ -31,7 +32,8 @@ class ListRunner:
         # The deepest products go first, so that the last tiles are short ones.
         self._order = sorted(range(len(problem.members)), key=lambda place: -problem.members[place].k)
         members = [problem.members[place] for place in self._order]
-        self._stacks = [stacks_of(member, swapped=False) for member in members]
+        self._stacks = [stacks_of_member(member) for member in members]
+        self._empty_sums = [place for place, member in enumerate(members) if member.k == 0]
         self._boxes: list[Box] = []
         if isinstance(route.spec.config, HopperConfig):
             layout = SharedLayout(route.spec)
@@ -55,33 +57,21 @@ class ListRunner:
 
     def __call__(self, *arguments: Any) -> None:
         *addresses, _offsets, workspace, alphas, betas, stream = arguments
-        call = (addresses, alphas, betas)
+        call = (addresses, alphas, betas, workspace + _ZEROS if self._empty_sums else 0)
         with self._lock:
             if call != self._packed_for:
                 self._table, self._packed_for = self._pack(*call), call
             table = self._table
         staging.send(table, workspace, stream)
         # The kernel's own tensor maps go unused, but are built, so they get a valid address.
-        self._multiply(
-            workspace,
-            workspace,
-            workspace,
-            0,
-            0,
-            0,
-            0,
-            workspace,
-            0,
-            workspace + self._counter,
-            1.0,
-            1.0,
-            stream,
-        )
+        unused, counter = (workspace, workspace, workspace, 0, 0, 0, 0), workspace + self._counter
+        self._multiply(*unused, workspace, 0, counter, 1.0, 1.0, stream)
 
     def _pack(
-        self, addresses: Sequence[Sequence[int]], alphas: Sequence[float], betas: Sequence[float]
+        self, addresses: Sequence[Sequence[int]], alphas: Sequence[float], betas: Sequence[float], zeros: int
     ) -> bytes:
         by_member = np.array(addresses, np.int64).T[self._order]
+        by_member[self._empty_sums, :2] = zeros
         moved = (by_member != self._matrices[:, 0::3])[:, : len(self._boxes)]
         for member, array in np.argwhere(moved).tolist():
             first = ListRecord.TENSOR_MAPS + _MAP_WORDS * array

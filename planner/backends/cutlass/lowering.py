@@ -15,11 +15,19 @@ from dsl_kernels.portable import config as portable
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, ListRecord, OperandSpec, Strides
 from dsl_kernels.split_sum import SplitSumSpec
 from planner.backends.cutlass.choices import Choice, count_tiles
-from planner.backends.cutlass.orientation import Stack, common_spec, kernel_form, stacks_of, strides_of
+from planner.backends.cutlass.orientation import (
+    Stack,
+    common_spec,
+    kernel_form,
+    stacks_of,
+    stacks_of_member,
+    strides_of,
+)
 from planner.devices import Device
 from planner.problem import FULL_ALIGNMENT, MAX_EXTENT, Form, Problem
 
 _WORKSPACE_ALIGNMENT: Final = 256
+_MOST_BLOCKS_PER_SM: Final = 4
 _BAND_ELEMENTS: Final = 2048  # About the side of the square that one wave of large tiles covers.
 
 
@@ -70,14 +78,20 @@ class Route:
         return [*(pack.kernel(arch) for pack in self.packs if pack), gemm.kernel(self.spec, arch), *finish]
 
 
+def most_tiles(device: Device) -> int:
+    """A block counts tiles in int32, and its count runs past the last by up to the number of blocks."""
+    return MAX_EXTENT - _MOST_BLOCKS_PER_SM * device.total_sms
+
+
 def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     """For a problem with one batch axis. Raises IllegalChoiceError."""
     on_hopper = isinstance(choice.config, HopperConfig)
-    members = problem.members or (problem,)
-    if on_hopper and any(member.k == 0 for member in members):
+    if on_hopper and problem.k == 0:
         raise IllegalChoiceError("TMA cannot address an empty operand")
+    if on_hopper and problem.offsets and problem.ragged_extent == MAX_EXTENT:
+        raise IllegalChoiceError("a ragged tensor map cannot name the end of an axis this long")
     tiles = count_tiles(problem, choice) * choice.splits
-    if tiles >= MAX_EXTENT - device.total_sms * 4:
+    if tiles > most_tiles(device):
         raise IllegalChoiceError("there are too many tiles to count in int32")
     form = kernel_form(problem, choice.swapped)
     (a, a_spec, a_pack), (b, b_spec, b_pack), (out, out_spec, _) = _arrays(problem, choice.swapped, on_hopper)
@@ -127,7 +141,10 @@ def _arrays(problem: Problem, swapped: bool, on_hopper: bool) -> tuple[_Array, _
     """The kernel's a, b and result."""
     form = kernel_form(problem, swapped)
     ragged = form[-1] if form.startswith("ragged") else None
-    a, b, out = zip(*(stacks_of(member, swapped) for member in problem.members or (problem,)), strict=True)
+    members = sorted(problem.members, key=lambda member: member.k == 0)  # The first stands for all.
+    a, b, out = zip(
+        *(map(stacks_of_member, members) if members else [stacks_of(problem, swapped)]), strict=True
+    )
     out_spec = common_spec(out, [axis for axis in ("mn" if swapped else "nm") if axis != ragged])
     may_copy = form != "list"
     return (
@@ -199,7 +216,7 @@ def _count_clusters(problem: Problem, device: Device, choice: Choice, tiles: int
     if isinstance(choice.config, HopperConfig) or device.sms < device.total_sms:
         return min(tiles, device.sms // choice.cluster)
     if problem.form is Form.DENSE:
-        return tiles
+        return min(tiles, MAX_EXTENT - tiles)  # See `most_tiles`.
     return min(tiles, device.sms * choice.config.blocks_per_sm(problem.a.dtype, device.shared_memory))
 
 

@@ -90,6 +90,14 @@ def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
     return (b, a, out) if swapped else (a, b, out)
 
 
+def stacks_of_member(member: Problem) -> tuple[Stack, Stack, Stack]:
+    """Those of a list's member. One with no terms reads a single zero, which suits the others' layout."""
+    a, b, out = stacks_of(member, swapped=False)
+    if member.k == 0:
+        a, b = (replace(operand, shape=(1, 1, 1)) for operand in (a, b))
+    return a, b, out
+
+
 def common_spec(stacks: Sequence[Stack], allowed: Sequence[str]) -> OperandSpec:
     """The spec that serves all these stacks: aligned along the first allowed axis that they share, if any."""
     first = stacks[0]
