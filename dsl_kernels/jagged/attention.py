@@ -14,7 +14,16 @@ from dsl_kernels.jagged import fragments
 from dsl_kernels.jagged.control import update_when
 from dsl_kernels.jagged.fragments import Grid, column_offset, lane_position, mapped
 from dsl_kernels.jagged.specs import Tiles, score_type
-from dsl_kernels.jagged.work import Item, Matrix, exponential, larger, lowest, matrix_of, over_lanes
+from dsl_kernels.jagged.work import (
+    Item,
+    Matrix,
+    exponential,
+    larger,
+    lowest,
+    matrix_of,
+    over_lanes,
+    reciprocal,
+)
 
 _ROW_LANES = (1, 2)  # the distances between the four lanes that share a row
 
@@ -82,7 +91,9 @@ class Forward(Attention):
         row, column = lane_position()
         own, factors = self.statistics.past(self.row + row, 0), []
         for r, (top, total) in enumerate(state):
-            inverse = ptx.select(self.length > 0, 1.0 / over_lanes(total, operator.add, _ROW_LANES), 0.0)
+            inverse = ptx.select(
+                self.length > 0, reciprocal(over_lanes(total, operator.add, _ROW_LANES)), 0.0
+            )
             wanted = (own.height > 8 * r) & (column == 0) & (self.group == 0)
             for place, value in enumerate((top, inverse)):
                 numbers.store(self.dtype, own.at(8 * r, place), value, wanted)

@@ -1,17 +1,19 @@
 """Softmax, its gradient, and sums, down the columns of each sequence's matrix.
 
 A block reads its columns once to reduce them, then again from the end, where the caches still hold them.
+The longest sequence sets the time of the whole launch, so each pass is loaded during the one before it.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
-from cutlass import Boolean, Constexpr, Int32, cute
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from dsl_kernels import ptx
-from dsl_kernels.jagged.control import each, fold, when
+from dsl_kernels.jagged.control import fold, when
 from dsl_kernels.jagged.specs import Lines, LinesArguments
 from dsl_kernels.jagged.work import (
     Item,
@@ -23,6 +25,7 @@ from dsl_kernels.jagged.work import (
     lowest,
     matrix_of,
     over_lanes,
+    reciprocal,
     store_shared,
     take_item,
 )
@@ -33,6 +36,8 @@ from schedulers.warp import LANES
 
 _MINUS_INFINITY = {"float16": 0xFC00FC00 - 2**32, "bfloat16": 0xFF80FF80 - 2**32}  # as a word of two
 _CARVEOUT = 10  # percent; the rest is the cache that the second reading hits
+
+Words = list[list[list[Value]]]  # of one pass: each source's strips
 
 
 @cute.jit
@@ -73,69 +78,89 @@ class _Columns:
         self.any_left, self.inside = first < whole.width, self.column < whole.width
         self.rows_left = ptx.select(self.inside, whole.height - self.row, 0)
         self.passes = count_blocks(whole.height, self.down * spec.unroll)
-        self.source, self.grad, self.out = (
-            oriented(view).past(self.row, self.column)
-            for view in (arguments.source, arguments.grad, arguments.work.out)
-        )
+        views = (arguments.work.out, arguments.source, arguments.grad)[: 3 if spec.mode == "gradient" else 2]
+        self.out, *self.sources = (oriented(view).past(self.row, self.column) for view in views)
         self.sums = matrix_of(arguments.work.out, accumulator(spec.dtype), item)
 
     def softmax(self) -> None:
-        absent = _MINUS_INFINITY.get(self.spec.dtype, float("-inf"))
-
-        def absorb(number: Int32, state: list[tuple[Value, Value]]) -> list[tuple[Value, Value]]:
-            columns = zip(*self._load(self.source, number, absent), strict=True)
+        def absorb(state: list[tuple[Value, Value]], strips: list[list[Value]]) -> list[tuple[Value, Value]]:
             updated = []
-            for (top, total), values in zip(state, columns, strict=True):
+            for (top, total), values in zip(state, zip(*strips, strict=True), strict=True):
                 higher = reduce(larger, values, top)
                 terms = (exponential(value - higher) for value in values)
                 updated.append((higher, sum(terms, total * exponential(top - higher))))
             return updated
 
-        state = fold(self.passes, absorb, [(lowest(self.kind), self.kind(0))] * self.spec.strip)
+        state, last = self._read(absorb, [(lowest(self.kind), self.kind(0))] * self.spec.strip)
         tops = self._over_threads([top for top, _ in state], larger)
         shares = [total * exponential(own - top) for (own, total), top in zip(state, tops, strict=True)]
-        inverses = [1.0 / total for total in self._over_threads(shares, operator.add)]
-        self._write([self.source], lambda at, value: exponential(value - tops[at]) * inverses[at])
+        inverses = [reciprocal(total) for total in self._over_threads(shares, operator.add)]
+        self._write(last, lambda at, value: exponential(value - tops[at]) * inverses[at])
 
     def gradient(self) -> None:
-        sources = [self.source, self.grad]
-        dots = self._total(sources)
-        self._write(sources, lambda at, softmax, grad: softmax * (grad - dots[at]))
+        dots, last = self._total()
+        self._write(last, lambda at, softmax, grad: softmax * (grad - dots[at]))
 
     def sum(self) -> None:
-        totals, wanted = self._total([self.source]), self.inside & (self.row == 0)
-        Strip(accumulator(self.spec.dtype), self.spec.strip).store(
-            self.sums.at(self.column, 0), totals, wanted
-        )
+        strip, wanted = Strip(accumulator(self.spec.dtype), self.spec.strip), self.inside & (self.row == 0)
+        strip.store(self.sums.at(self.column, 0), self._total()[0], wanted)
 
-    def _rows(self, matrix: Matrix, number: Int32) -> list[tuple[Any, Boolean]]:
-        """The address of each strip of one pass, and whether it exists."""
-        first = number * (self.down * self.spec.unroll)
-        rest, left = matrix.past(first, 0), self.rows_left - first
-        return [(rest.at(row, 0), left > row) for row in range(0, self.down * self.spec.unroll, self.down)]
+    def _total(self) -> tuple[list[Value], Words]:
+        """Each column's sum of the products of the sources' elements, and the last pass."""
 
-    def _load(self, matrix: Matrix, number: Int32, absent: Any = 0) -> list[list[Value]]:
-        return [self.strip.load(address, wanted, absent) for address, wanted in self._rows(matrix, number)]
-
-    def _total(self, factors: Sequence[Matrix]) -> list[Value]:
-        """Each column's sum of the products of these matrices' elements."""
-
-        def add(number: Int32, totals: list[Value]) -> list[Value]:
-            for strips in zip(*[self._load(matrix, number) for matrix in factors], strict=True):
+        def add(totals: list[Value], *factors: list[list[Value]]) -> list[Value]:
+            for strips in zip(*factors, strict=True):
                 totals = [total + reduce(operator.mul, v) for total, *v in zip(totals, *strips, strict=True)]
             return totals
 
-        return self._over_threads(fold(self.passes, add, [self.kind(0)] * self.spec.strip), operator.add)
+        totals, last = self._read(add, [self.kind(0)] * self.spec.strip)
+        return self._over_threads(totals, operator.add), last
 
-    def _write(self, sources: Sequence[Matrix], formula: Callable[..., Value]) -> None:
-        def write_pass(done: Int32) -> None:
+    def _rows(self, matrix: Matrix, number: Int32) -> list[tuple[Int64, Boolean]]:
+        """The address of each strip of one pass, and whether it exists."""
+        first = number * (self.down * self.spec.unroll)
+        rest, left = matrix.past(first, 0), ptx.select(number >= 0, self.rows_left - first, 0)
+        return [(rest.at(row, 0), left > row) for row in range(0, self.down * self.spec.unroll, self.down)]
+
+    def _load(self, number: Int32) -> Words:
+        absent = _MINUS_INFINITY.get(self.spec.dtype, float("-inf")) if self.spec.mode == "softmax" else 0
+        return [
+            [self.strip.load_words(address, wanted, absent) for address, wanted in self._rows(source, number)]
+            for source in self.sources
+        ]
+
+    def _prefetch(self, number: Int32) -> None:
+        for source in self.sources:
+            for address, wanted in self._rows(source, number):
+                ptx.asm("@$1 prefetch.global.L2 [$0];", inputs=[address, wanted])
+
+    def _values(self, words: Words) -> list[list[list[Value]]]:
+        return [[self.strip.values(strip) for strip in source] for source in words]
+
+    def _read(self, update: Callable[..., Any], state: Any) -> tuple[Any, Words]:
+        """`state = update(state, *each source's strips)` for each pass. Also gives the last pass."""
+
+        def read_pass(number: Int32, carried: tuple[Any, Words]) -> tuple[Any, Words]:
+            upcoming = self._load(cutlass.min(number + 1, self.passes - 1))
+            if self.spec.ahead > 1:
+                self._prefetch(number + self.spec.ahead)
+            return update(carried[0], *self._values(carried[1])), upcoming
+
+        first = self._load(Int32(0))
+        for number in range(2, self.spec.ahead):
+            self._prefetch(Int32(number))
+        return fold(self.passes, read_pass, (state, first))
+
+    def _write(self, last: Words, formula: Callable[..., Value]) -> None:
+        def write_pass(done: Int32, words: Words) -> Words:
             number = self.passes - 1 - done
-            loaded = [self._load(matrix, number) for matrix in sources]
-            for (address, wanted), *strips in zip(self._rows(self.out, number), *loaded, strict=True):
+            upcoming, targets = self._load(number - 1), self._rows(self.out, number)
+            for (address, wanted), *strips in zip(targets, *self._values(words), strict=True):
                 results = [formula(at, *values) for at, values in enumerate(zip(*strips, strict=True))]
                 self.strip.store(address, results, wanted)
+            return upcoming
 
-        each(0, self.passes, 1, write_pass)
+        fold(self.passes, write_pass, last)
 
     def _over_threads(self, values: list[Value], combine: Callable[[Value, Value], Value]) -> list[Value]:
         """Combine each column's values among the threads that share it."""

@@ -44,9 +44,9 @@ class _Scheduler:
         table, own_cursor = self.table, self.cursors + 4 * self.thread
         store_shared(own_cursor, Int32(0))
         first_row = self._offset(Int32(0))
-        when(self.thread == 0, lambda: self._write_edge(Int32(0), first_row, Int64(0)))
         rounds = count_blocks(self.sequences, _THREADS)
         _, _, fitting = fold(rounds, self._measure, (first_row, Int64(0), Int32(0)))
+        when(self.thread == 0, lambda: self._write_edge(Int32(0), first_row, Int64(0)))
         cute.arch.sync_threads()
 
         before, _, items = _scan(load_shared(own_cursor, Int32), operator.add)

@@ -119,7 +119,8 @@ class Lines:
     rowwise: bool = False
     threads: int = 128
     unroll: int = 4  # strips that a thread has in flight
-    resident: int = 6
+    ahead: int = 3  # how many times as far on it asks L2 for rows
+    resident: int = 5
 
 
 class LinesArguments(NamedTuple):

@@ -134,16 +134,13 @@ class _Walk:
         return self.shared + self.memory.stages_at + place * self.memory.stage_bytes
 
     def _fill_stage(self, number: Int32) -> None:
+        """Tiles past the last are copied as zeros: a condition would cost more instructions than it saves."""
         memory, stage, first = self.memory, self._stage(number), number * self.shape.inner
-
-        def copy() -> None:
-            for pair, (_, inner) in enumerate(self.pairs):
-                self._copy(memory.inner, inner.past(first, 0), stage + pair * memory.inner.nbytes)
-            if self.spec.mode == "blocks":
-                memory.blocks.copy(memory.blocks.tile_of(self.block, self.first, first), stage)
-            self._copy_values(first, stage)
-
-        when(number < count_blocks(self.length, self.shape.inner), copy)
+        if self.spec.mode == "blocks":
+            memory.blocks.copy(memory.blocks.tile_of(self.block, self.first, first), stage)
+        for pair, (_, inner) in enumerate(self.pairs):
+            self._copy(memory.inner, inner.past(first, 0), stage + pair * memory.inner.nbytes)
+        self._copy_values(first, stage)
         ptx.asm("cp.async.commit_group;")
 
     def _pipelined_step(self, number: Int32, state: State) -> State:
@@ -156,6 +153,8 @@ class _Walk:
             products = [self._score(self._zeros(self.shape.inner), stage, p) for p in range(len(self.pairs))]
             return self._consume(number * self.shape.inner, products, stage, state)
 
+        if self.spec.mode == "blocks":  # around this short body, a branch makes the assembler spill the sums
+            return compute(state)
         return update_when(self.has_rows, compute, state)
 
     def _deep_step(self, number: Int32, state: State) -> State:

@@ -56,7 +56,7 @@ class BlockReader:
         assert further.step * self.size % _CHUNK == 0, "a thread's lines must share their shift"
         start = tile.at(line, 0)
         along = chunk * _CHUNK - (Int32(start) & (_CHUNK - 1))
-        left = cutlass.min(tile.width, Int32(self.length)) * self.size - along
+        left = ptx.select(tile.width > 0, cutlass.min(tile.width, Int32(self.length)) * self.size - along, 0)
         size = cutlass.max(cutlass.min(left, Int32(_CHUNK)), Int32(0))
         target, source = stage + line * self.pitch + chunk * _CHUNK, start + Int64(along)
         for lines in further:

@@ -87,6 +87,7 @@ def launch_items(kernel: Any, work: Any, threads: int, resident: int, carveout: 
 
 def take_item(work: Any, dtype: str, threads: int, run: Callable[[Item, Int32], None]) -> None:
     """Zero this block's share of what no sequence owns, then call `run(item, group)` if it has an item."""
+    ptx.let_next_kernel_start()
     table, out = work.table, work.out
     index, group = divide(cute.arch.block_idx()[0], Int32(work.groups))
     listed, always = out.height == OWN, Boolean(True)
@@ -127,6 +128,11 @@ def exponential(value: Value) -> Value:
     if isinstance(value, Float32):
         return ptx.compute("ex2.approx.ftz.f32", Float32, value * math.log2(math.e))
     return type(value)(cute.math.exp(value))
+
+
+def reciprocal(value: Value) -> Value:
+    """Of a sum of exponentials, which is 0 or at least 1."""
+    return ptx.compute("rcp.approx.ftz.f32", Float32, value) if isinstance(value, Float32) else 1.0 / value
 
 
 def larger(one: Value, other: Value) -> Value:

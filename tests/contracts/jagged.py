@@ -194,8 +194,11 @@ def inputs_of(function, dtype):
     return [draw(shape, dtype, function.exact, scales[at], at) for at, shape in enumerate(function.shapes)]
 
 
-def assert_close(actual, expected, exact, slack=4):
-    """Inexact results may be off by a few roundings of the element, and of the largest in its row."""
+def assert_close(actual, expected, exact, slack=4, floor=0.0):
+    """Inexact results may be off by a few roundings of the element, and of the largest in its row.
+
+    `floor` adds a share of the largest of all, for results in which whole rows cancel to nothing.
+    """
     assert actual.shape == expected.shape
     if exact:
         np.testing.assert_array_equal(widen(actual), widen(expected.astype(actual.dtype)))
@@ -203,7 +206,7 @@ def assert_close(actual, expected, exact, slack=4):
     sizes = np.abs(np.nan_to_num(expected))
     typical = sizes.max(axis=-1, keepdims=True, initial=0) if expected.ndim > 1 else sizes
     unit = max(roundoff(actual.dtype.name) * (4 if actual.itemsize > 2 else 1), 1e-13)
-    bound = slack * unit * (sizes + typical + sizes.sum() / max(sizes.size, 1))
+    bound = slack * unit * (sizes + typical + sizes.sum() / max(sizes.size, 1) + floor * sizes.max(initial=0))
     wrong = ~((np.abs(widen(actual) - expected) <= bound) | (np.isnan(widen(actual)) & np.isnan(expected)))
     assert not wrong.any(), (
         f"{wrong.sum()} wrong from {np.argwhere(wrong)[0]}: {actual[wrong]} {expected[wrong]}"
@@ -226,7 +229,7 @@ def verify(library, function, edges, values, offsets=None, layout=ROWS):
     gradients = torch.autograd.grad(function.call(offsets, *arrays), arrays, put(library, grad, layout))
     references = torch.autograd.grad(expected, leaves, torch.from_numpy(widen(grad)))
     for gradient, reference in zip(gradients, references, strict=True):
-        assert_close(library.read(gradient), reference.numpy(), function.exact, slack=16)
+        assert_close(library.read(gradient), reference.numpy(), function.exact, slack=8, floor=0.1)
 
 
 def verify_named(library, name, dtype, lengths=LENGTHS, layout=ROWS, **sizes):

@@ -98,13 +98,13 @@ class DeviceSequences(Sequences):
     def reduce(self, mode: Reduction, out: Part, *operands: Part, rowwise: bool = False) -> None:
         _, dtype, view, _ = operands[0]
         if view.blocked:
-            spec = specs.Lines(mode, dtype, 1, 4 if rowwise else _BLOCK_LINES, rowwise, unroll=8)
+            spec = specs.Lines(mode, dtype, 1, 4 if rowwise else _BLOCK_LINES, rowwise, unroll=8, ahead=1)
             work = self._work(out, _BLOCK_LINES, _BLOCK_LINES // spec.across)
         else:
             strip = _strip(out, *operands)
             strips = view.width // strip
             across = min(_REDUCED_BYTES // (strip * ITEMSIZE[dtype]), 1 << (strips - 1).bit_length())
-            spec = specs.Lines(mode, dtype, strip, across)
+            spec = specs.Lines(mode, dtype, strip, across, resident=6 - len(operands))
             work = self._work(out, MAX_EXTENT, _pieces(strips, across))
         self._launch(spec, specs.LinesArguments(work, view, operands[-1].view))
 
