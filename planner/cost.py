@@ -41,6 +41,17 @@ def positive(value: float) -> float:
     return (value + abs(value)) / 2
 
 
+def wave_footprint(device: Device, tile_elements: int, depth_bytes: float) -> tuple[float, float]:
+    """The operands' bytes for a square wave of tiles, and the share of them that L2 does not keep."""
+    size = 2 * (device.sms * tile_elements) ** 0.5 * depth_bytes
+    return size, evicted_share(device, size)
+
+
+def evicted_share(device: Device, distance: float) -> float:
+    """Of the lines that are read again after this many other bytes. Each half of L2 keeps its own copy."""
+    return distance**2 / (distance**2 + (device.l2_bytes / 2) ** 2)
+
+
 def traffic(problem: Problem) -> int:
     """The bytes that any route must move."""
     return sum(map(problem.bytes_of, OPERANDS))

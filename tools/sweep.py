@@ -31,8 +31,7 @@ from planner.bench.toolkit import Toolkit, open_toolkit
 from planner.bench.workloads import Arrays, Listed, Product, Ragged, Stored, Workload
 
 _MOST_BYTES = 2.5e9
-_MOST_SECONDS = 2e-3
-_ROUNDS = 4
+_LONG_SECONDS = 5e-5  # Longer products meet the power limit in use, and get the time to do so here.
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,7 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         "other types": (4, other_type),
         "decoding": (2, lambda: Ragged(*experts(1, 64))),
         "experts": (4, lambda: Ragged(*experts(128, 2048))),
-        "gathered": (1, lambda: Gathered(*experts(16, 2048))),
+        "gathered": (2, lambda: Gathered(*experts(64, 2048))),
         "weight gradient": (2, lambda: Ragged(*experts(32, 2048), "weight gradient")),
         "sequences": (2, sequences),
         "list": (1, listed),
@@ -117,8 +116,8 @@ def problems(seed: int) -> Iterator[tuple[str, Workload]]:
 
 
 def _is_affordable(workload: Workload) -> bool:
-    rate = 5e13 if workload.dtype in ("float32", "float64", "complex128") and not workload.precision else 6e14
-    return workload.bytes < _MOST_BYTES and workload.flops / rate < _MOST_SECONDS
+    slow = workload.dtype in ("float32", "float64", "complex128") and not workload.precision
+    return workload.bytes < _MOST_BYTES and workload.flops < (3e11 if slow else 1.2e12)
 
 
 def candidates_of(workload: Workload, plan: Any) -> list[Candidate]:
@@ -170,16 +169,15 @@ def measure(toolkit: Toolkit, workload: Workload) -> dict[str, float]:
     count = copies_beyond_l2(workload.input_bytes, driver.facts(toolkit.index).l2_bytes)
     copies = [workload.allocate(toolkit) for _ in range(count)]
     plan = workload.plan("auto", copies[0])
+    turn_seconds, rounds = (2e-3, 8) if plan.candidate.seconds > _LONG_SECONDS else (1.5e-4, 4)
     turns = {}
     for candidate in _contenders(workload, plan):
         if all(jit.entry_path(kernel).exists() for kernel in _kernels(candidate)):
             call = _caller(toolkit, workload, plan, candidate)
             call(copies[0])
-            # Long products get long turns, so that they meet the power limit as they do in use.
-            turn_seconds = 2e-3 if candidate.seconds > 5e-5 else 1.5e-4
             arrays = copies * math.ceil(turn_seconds / (candidate.seconds * count))
             turns[candidate.config] = toolkit.capture(partial(list, map(call, arrays))), len(arrays), call
-    order = [label for _ in range(1 + _ROUNDS) for label in random.sample(list(turns), len(turns))]
+    order = [label for _ in range(1 + rounds) for label in random.sample(list(turns), len(turns))]
     marks = [toolkit.mark()]
     for label in order:
         turns[label][0]()

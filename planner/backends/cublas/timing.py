@@ -9,21 +9,20 @@ from dsl_kernels.elements import COMPLEX, HALF, ITEMSIZE
 from planner import constants
 from planner.backends.cublas.routes import Matrix, Route
 from planner.constants import CublasConstants, CublasPassConstants
-from planner.cost import Piece, overlapped
+from planner.cost import Piece, overlapped, positive, wave_footprint
 from planner.devices import Device
 from planner.problem import FULL_ALIGNMENT, Form, Problem
 
 _FEW_ROWS = 16
-_SMALLEST_TILE = {
-    "aligned": (8, 64),
-    "vector": (1, 1),
-    "few singles": (16, 16),
-}  # Its shorter and longer sides.
+_LARGE_TILE = 128 * 256
+# Its shorter and longer sides, where they are not 32.
+_SMALLEST_TILE = {"aligned": (8, 64), "int8": (8, 64), "vector": (1, 1), "few singles": (16, 16)}
 
 
 class GemmWork(NamedTuple):
     calls: int
     mma_us: float  # Like all below, for each call.
+    reread_us: float
     read_us: float
     write_us: float
     stages: float
@@ -34,10 +33,10 @@ class GemmWork(NamedTuple):
     def microseconds(self, c: CublasConstants) -> float:
         depth = overlapped(-4, self.stages * c.stage_us, c.split_us + self.stages**0.5 * c.split_root_us)
         arithmetic = self.mma_us * (c.mma_factor + self.straddling_reads * c.straddling_factor)
-        arithmetic += self.mma_us**0.5 * c.ramp_us + self.write_us * c.epilogue_factor
-        memory = self.read_us * c.read_factor + self.write_us * (
-            c.write_factor + self.straddling_writes * c.straddling_write_factor
-        )
+        arithmetic += self.mma_us**0.5 * c.ramp_us + self.reread_us * c.reread_factor
+        arithmetic += self.write_us * c.epilogue_factor
+        write_factor = c.write_factor + self.straddling_writes * c.straddling_write_factor
+        memory = self.read_us * c.read_factor + self.write_us * write_factor
         busy = overlapped(c.sharpness, depth, arithmetic, memory, self.matrices * c.matrix_ns / 1e3)
         return self.calls * (c.launch_us + busy)
 
@@ -58,31 +57,28 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
         axis = (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS, Form.RAGGED_SUM).index(problem.form)
         sides[axis] = -(-sides[axis] // calls)
     (short, long), k = sorted(sides[:2]), max(sides[2], 1)
-    family = _family(problem, way, sides[0], short)
+    family = _family(problem, way, *sides[:2])
     least_short, least_long = _SMALLEST_TILE.get(family, (32, 32))
     area = -(-short // least_short) * least_short * -(-long // least_long) * least_long
     flops = (8 if way.dtype in COMPLEX else 2) * problem.batch[-1] * area * k
 
-    seen, launches, copied = {}, 0, 0
-    for name, matrix, dtype in (
-        ("a", way.a, way.dtype),
-        ("b", way.b, way.dtype),
-        ("out", way.product, way.product_dtype),
-    ):
-        size = problem.bytes_of(name)
-        seen[name] = (
-            size
-            // getattr(problem, name).itemsize
-            * ITEMSIZE[dtype]
-            * (1 + (name == "out" and problem.gated))
-        )
+    seen, launches, copied = {}, 0, 0  # `seen` has each matrix's bytes as cuBLAS meets it.
+    for name, matrix, dtype in _matrices(way):
+        size, halves = problem.bytes_of(name), 1 + (name == "out" and problem.gated)
+        seen[name] = size // getattr(problem, name).itemsize * ITEMSIZE[dtype] * halves
         if matrix.scratch is not None:
             launches += calls
             copied += size + seen[name] + (problem.bytes_of("c") if name == "out" else 0)
+    if problem.c and way.product.scratch is None:  # Unless c is the result, it is copied there first.
+        launches += calls
+        copied += 2 * seen["out"]
     read = seen["a"] + seen["b"] + (problem.bytes_of("c") if way.product.scratch is None else 0)
+    wave_bytes, missed = wave_footprint(device, _LARGE_TILE, k * ITEMSIZE[way.dtype])
+    waves = problem.batch[-1] * area / _LARGE_TILE / device.sms
     gemm = GemmWork(
         calls,
         flops * 1e6 / device.peak(way.dtype, problem.precision),
+        missed * positive(waves * wave_bytes - read / calls) * per_byte,
         read * per_byte / calls,
         seen["out"] * per_byte / calls,
         k * ITEMSIZE[way.dtype] / 128,
@@ -96,26 +92,26 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
     ]
 
 
+def _matrices(way: Route) -> tuple[tuple[str, Matrix, str], ...]:
+    return ("a", way.a, way.dtype), ("b", way.b, way.dtype), ("out", way.product, way.product_dtype)
+
+
 def _straddles(matrix: Matrix, dtype: str) -> float:
     return 1 - gcd(matrix.leading * ITEMSIZE[dtype], 128) / 128
 
 
-def _family(problem: Problem, way: Route, rows: int, shorter_side: int) -> str:
-    if way.dtype in ("float64", "complex128"):
+def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
+    if way.dtype in ("float64", "complex128", "int8"):
         return way.dtype
-    if way.dtype not in HALF and way.dtype != "int8" and problem.precision != "tf32":
+    if way.dtype not in HALF and problem.precision != "tf32":
         return "float32"
     steps = []
-    for operand, matrix, dtype in (
-        (problem.a, way.a, way.dtype),
-        (problem.b, way.b, way.dtype),
-        (problem.out, way.product, way.product_dtype),
-    ):
+    for name, matrix, dtype in _matrices(way):
         steps += [matrix.leading * ITEMSIZE[dtype], matrix.batch_stride * ITEMSIZE[dtype]]
-        steps += [operand.alignment] * (matrix.scratch is None)
+        steps += [getattr(problem, name).alignment] * (matrix.scratch is None)
     alignment = gcd(FULL_ALIGNMENT, *steps)
     if alignment == FULL_ALIGNMENT:
         return "aligned"
-    if shorter_side == 1:
+    if 1 in (rows, columns):
         return "vector"
     return "pairs" if alignment >= 4 else "few singles" if rows <= _FEW_ROWS else "singles"

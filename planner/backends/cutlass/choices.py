@@ -164,6 +164,8 @@ def _is_filled(problem: Problem, device: Device, choice: Choice) -> bool:
     if isinstance(choice.config, HopperConfig) and choice.config.dynamic:
         return count_tiles(problem, choice) >= _LEAST_DYNAMIC_WAVES * device.sms
     rows, columns = choice.tile()
+    if choice.cluster > 1 and problem.m <= 64:
+        return False
     return (rows <= 64 or rows < 2 * problem.m) and (columns <= 128 or columns < 2 * problem.n)
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from math import exp, expm1, log, log1p, sqrt
+from math import ceil, exp, expm1, log, log1p, sqrt
 from typing import NamedTuple
 
 from dsl_kernels.hopper.config import LINE_BYTES, HopperConfig
 from planner.backends.cutlass.choices import Choice
+from planner.backends.cutlass.lowering import Route
+from planner.cost import positive
+from planner.devices import Device
 from planner.problem import Form, Problem
 
 
@@ -25,7 +28,25 @@ class Tiling(NamedTuple):
     out_bytes: int
     doubt: float = 0  # The standard deviation of `tiles`.
     spread: float = 0  # That of a tile's time, over its mean.
-    longest: float = 1
+    longest: float = 1  # The longest tile's time, over the mean.
+
+    def rounded_up(self, waves: float) -> float:
+        """Where offsets make the number of tiles uncertain, by as much as can be expected."""
+        doubt = min(1, 3 * waves * self.doubt / self.tiles)
+        return max(1, (1 - doubt) * ceil(waves) + doubt * (waves + 1 / 2))
+
+
+def stage_time(elements: float, itemsize: int, peak_of_an_sm: float) -> float:
+    """The microseconds of a stage's arithmetic on this many accumulators."""
+    return 2e6 * elements * LINE_BYTES / itemsize / peak_of_an_sm
+
+
+def memory_times(device: Device, route: Route, tiling: Tiling) -> tuple[float, float]:
+    """The microseconds of the product's reads and of its writes, at the memory's peak rate."""
+    read, written = tiling.operand_bytes + tiling.c_bytes, float(tiling.out_bytes)
+    if route.finish:  # Its parts stay in L2, as far as they fit.
+        read, written = tiling.operand_bytes, max(route.finish.parts_bytes - device.l2_bytes / 4, 0)
+    return read * 1e6 / device.bandwidth, written * 1e6 / device.bandwidth
 
 
 def tiling_of(problem: Problem, choice: Choice) -> Tiling:
@@ -55,7 +76,8 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
         if isinstance(config, HopperConfig) and config.narrowing:
             step = config.narrowing * config.cluster_n
             width = min(width, step * _pieces(total, groups, step) / blocks[axis])
-            spread = sqrt(size / width - 1) / 2
+        spread = sqrt(positive(size * blocks[axis] / max(total, 1) - 1)) / 2 if groups > 1 else 0
+        spread = min(spread, 0.5)
 
     rows, columns = sides[0] / blocks[0], sides[1] / blocks[1]
     if choice.swapped:
