@@ -1,13 +1,25 @@
 """The benchmark's problems, checks, bookkeeping and command, with CPU tensors and a made-up clock."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from planner import devices, driver
-from planner.bench import dense, grouped, peers, report, running, timing, toolkit
+from planner.bench import (
+    chooser,
+    dense,
+    grouped,
+    overhead,
+    peers,
+    report,
+    running,
+    timing,
+    toolkit,
+    workloads,
+)
 from planner.bench.cases import Case, Contender, Outcome, Result, Settings, WrongResultError
 from planner.bench.products import Data, product_case
 from planner.bench.workloads import Listed, Product, Ragged
@@ -147,6 +159,31 @@ def test_the_command_writes_a_table_json_and_a_plot(paper, monkeypatch, tmp_path
     assert written["hardware"]["name"] == "H100" and "torch" in written["versions"]
     assert len(written["suites"]["moe"]["cases"]) == 4
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chooser_meets_every_candidate_and_on_plain_products_cublas(paper, monkeypatch, capsys):
+    plan = workloads.Workload.plan
+    monkeypatch.setattr(workloads.Workload, "plan", lambda self, _, arrays: plan(self, "host", arrays))
+    monkeypatch.setattr(chooser, "_LONGEST_SIDE", 16)
+    monkeypatch.setattr(chooser, "JUDGED_PROBLEMS", 6)
+    assert main("bench chooser --jobs 0 --seconds 0.001".split()) == 0
+    assert re.findall(r"against ([\w ]+):.*\((\d) cases", capsys.readouterr().out) == [
+        ("best candidate", "6"),
+        ("cuBLAS", "3"),
+    ]
+
+
+def test_the_overhead_suite_times_calls_and_reports_the_start_up(paper, monkeypatch):
+    def first_call(command, env):
+        compile(command[-1], "first call", "exec")
+        caches.append(env["PLANNER_CACHE_DIR"])
+        return f"[0.1, {3 - len(caches)}]".encode()
+
+    caches, settings = [], Settings("host", seconds=0.001)
+    monkeypatch.setattr(overhead.subprocess, "check_output", first_call)
+    results = running.run_cases(paper, overhead.OVERHEAD.cases(settings), settings)
+    assert [list(result.ratios) for result in results] == [["torch.mm"]] * 2
+    assert list(results[1].notes.values()) == [0.1, 2, 1] and caches[0] == caches[1]
 
 
 @pytest.mark.parametrize(
