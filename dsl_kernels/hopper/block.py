@@ -101,6 +101,11 @@ class ThreadBlock:
         """The address of an operand's part of a stage."""
         return self.shared + slot * self.layout.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
 
+    def wait_for_stage(self, position: Position) -> None:
+        self.stages.wait_full(position)
+        if self.spec.gather:
+            publish_to_async_proxy()
+
     def release_stage(self, slot: Int32, enabled: Any) -> None:
         """By each math warp. Lane r tells block r, if that block writes to this one's stages."""
         lane, empty = cute.arch.lane_idx(), self.stages.empty(slot)
@@ -119,6 +124,11 @@ class ThreadBlock:
 
     def sync_group(self, group: Int32) -> None:
         ptx.asm("bar.sync $0, 128;", inputs=[_STORE_BARRIERS + group])
+
+
+def publish_to_async_proxy() -> None:
+    """TMA and wgmma need not see ordinary writes to shared memory without this."""
+    ptx.asm("fence.proxy.async.shared::cta;")
 
 
 def _part(first: Int32, end: Int32, rank: Int32, size: Any) -> tuple[Int32, Int32]:

@@ -68,7 +68,7 @@ class Mainloop:
         sums = self._blank(width)
         previous = position.slot
         for number in cutlass.range(whole_stages, unroll=1):
-            self.block.stages.wait_full(position)
+            self.block.wait_for_stage(position)
             sums = self._start(sums, position.slot, number > 0, 0, wgmma.STEPS)
             wgmma.wait_for_all_but_last()
             self.block.release_stage(previous, number > 0)
@@ -77,7 +77,7 @@ class Mainloop:
         if cutlass.const_expr(trims):
             depth = self.sides[0].depth
             steps = count_blocks(tile.k_end - tile.k - whole_stages * depth, depth // wgmma.STEPS)
-            self.block.stages.wait_full(position)
+            self.block.wait_for_stage(position)
             for step in cutlass.range(cutlass.max(steps, 1), unroll=1):
                 sums = self._start(sums, position.slot, whole_stages + step > 0, step, 1)
                 wgmma.wait_for_all_but_last()
@@ -93,7 +93,7 @@ class Mainloop:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
         sums = [Float32(0)] * (len(self.lines) * width // 2)
         for _number in cutlass.range(self.block.count_stages(tile), unroll=1):
-            self.block.stages.wait_full(position)
+            self.block.wait_for_stage(position)
             sums = self._add_stage(sums, position.slot)
             position = self.block.stages.next(position)
         self.block.pass_turn(self.group)

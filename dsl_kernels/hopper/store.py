@@ -9,7 +9,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue
-from dsl_kernels.hopper.block import ThreadBlock
+from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.config import Box
 from dsl_kernels.hopper.tma import TmaView
 from schedulers.tile import Tile
@@ -69,7 +69,7 @@ class StagedStore:
     @cute.jit
     def _send_by_tma(self, shared: Int32, corner: Corner) -> None:
         inner, _inner_end, outer, outer_end = corner
-        ptx.asm("fence.proxy.async.shared::cta;")  # Or TMA may not see what the threads wrote.
+        publish_to_async_proxy()
         # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
         ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
         self.block.sync_group(self.group)
