@@ -10,10 +10,14 @@ from planner.errors import InvalidProblemError, PlannerError, UnsupportedError, 
 from planner.layouts import Spec
 from planner.ops.embeddings import embedding, embedding_backward, embedding_bag, embedding_bag_backward
 from planner.ops.experts import moe
+from planner.plans import Plan
+
+__version__ = "0.1.0"
 
 __all__ = [
     "InvalidProblemError",
     "Ozaki",
+    "Plan",
     "PlannerError",
     "Spec",
     "UnsupportedError",

@@ -140,6 +140,7 @@ def test_no_groups_and_no_members():
 
 def test_a_model_that_holds_a_plan_can_be_copied():
     model = copy.deepcopy({"plan": planner.plan(SQUARE, SQUARE)})
+    assert isinstance(model["plan"], planner.Plan)
     assert (model["plan"](SQUARE, SQUARE) == SQUARE @ SQUARE).all()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from planner import driver
+from planner import __version__, driver
 
 pytestmark = pytest.mark.install
 
@@ -41,6 +41,7 @@ def test_the_wheel_holds_the_typed_packages_and_nothing_else(wheel):
     assert held == set(
         run("git", "ls-files", "--cached", "--others", "--exclude-standard", *PACKAGES).split()
     )
+    assert wheel.name == f"gemm_planner-{__version__}-py3-none-any.whl"
     assert {f"{package}/py.typed" for package in PACKAGES} <= held
 
 
@@ -70,7 +71,7 @@ def test_the_demo_works_in_a_new_environment(wheel, tmp_path, installer, source)
         else:
             run(*UV, "pip", "install", "--python", python, requirement, folder=tmp_path)
         assert run(command, "demo", folder=tmp_path).count("Result: verified") == 4
-        assert "not installed" not in run(command, "info", folder=tmp_path)
+        assert __version__ in run(command, "info", folder=tmp_path)
         assert "Winner" in run(python, "-I", ROOT / "examples" / "quickstart.py", folder=tmp_path)
     finally:
         shutil.rmtree(tmp_path)  # gigabytes, which pytest would keep

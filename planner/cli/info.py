@@ -8,7 +8,7 @@ import sys
 from typing import Any, NamedTuple
 
 from dsl_kernels.portable.config import LEAST_CAPABILITY
-from planner import devices, driver
+from planner import __version__, devices, driver
 from planner.cli import cache
 from planner.errors import PlannerError
 
@@ -52,7 +52,7 @@ def register(subparsers: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     rows = [
-        ("gemm-planner", _version(("gemm-planner",)) or "not installed, run from its sources"),
+        ("gemm-planner", __version__),
         ("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"),
     ]
     cuda = "13"
