@@ -76,6 +76,17 @@ def test_a_smaller_workspace_makes_blocks_that_split_each_operand_once_where_the
     assert 8192 in (block.m, block.n)
 
 
+def test_auto_keeps_its_counts_in_less_scratch_until_blocks_are_far_slower_than_native():
+    whole = plan(8192, 8192, 8192).candidate
+    half, scarce = (
+        whole.backend.estimate(whole.problem, replace(whole.device, workspace_limit=limit))[0]
+        for limit in (whole.workspace // 2, 8 << 20)
+    )
+    assert half.detail.job.schemes == whole.detail.job.schemes
+    assert (scarce.config, scarce.seconds) == (whole.config, whole.detail.native.seconds)
+    assert scarce.workspace <= 8 << 20
+
+
 def test_kernels_compile_for_the_oldest_gpu():
     """The GPU tests build all the others, for their own GPU."""
     digits = specs.SplitSpec("digits")

@@ -19,9 +19,9 @@ from dsl_kernels.ozaki.arithmetic import (
     scaled,
     subtract,
 )
-from dsl_kernels.ozaki.constants import SUBNORMAL_LIFT
+from dsl_kernels.ozaki.constants import SUBNORMAL_LIFT, TILE
 from dsl_kernels.ozaki.finish import Scalars, Value
-from dsl_kernels.ozaki.specs import Block, Half, Planes, Side
+from dsl_kernels.ozaki.specs import Block, Half, Planes, Side, Source
 from dsl_kernels.ozaki.tiles import COLUMNS, LANES, ROWS
 
 _MAGNITUDE = 2**63 - 1
@@ -77,26 +77,29 @@ def _find_exponents(side: Side, rule: Rule) -> None:
     for index in cutlass.range(Int32(rule.slices), unroll=1):
         searches = inside & ((index == 0) | (rule.rescales != 0))
         peak = Int64(0)
-        for term in cutlass.range(lane, ptx.select(searches, Int32(source.k), 0), LANES, unroll=4):
-            rest = _rest(
-                tiles.load_value(first + Int64(term) * source.k_step, False)[0], exponents, index, rule
-            )
-            peak = largest([peak, rest.bitcast(Int64) & Int64(_MAGNITUDE)])
+        for start in cutlass.range(lane, ptx.select(searches, Int32(source.k), 0), TILE, unroll=1):
+            rests = _rests(_terms(source, first, Int64(start)), exponents, index, rule)
+            peak = largest([peak, *[rest.bitcast(Int64) & Int64(_MAGNITUDE) for rest in rests]])
         exponent += _top(tiles.across(LANES, peak, tiles.larger), rule) + 1 - Int32(rule.width)
         ptx.store_bits(4, exponents + Int64(index) * 4, exponent, inside & (lane == 0))
         cute.arch.sync_warp()  # The row's other threads read it back.
 
 
+def _terms(source: Source, row: Int64, start: Int64) -> list[Float64]:
+    """A thread's terms in one tile of a row. Beyond the row they are zero."""
+    terms = [start + step for step in range(0, TILE, LANES)]
+    return [tiles.load_value(row + term * source.k_step, False, term < source.k)[0] for term in terms]
+
+
 @cute.jit
-def _rest(x: Float64, exponents: Int64, slices: Int32, rule: Rule) -> Float64:
-    """What so many slices leave of x, in units of the last one's weight."""
+def _rests(rests: list[Float64], exponents: Int64, slices: Int32, rule: Rule) -> list[Float64]:
+    """What so many slices leave of some values, in units of the last one's weight."""
     before = Int32(0)
     for index in cutlass.range(slices, unroll=1):
         exponent = ptx.load_bits(4, exponents + Int64(index) * 4)
-        x = ldexp(x, before - exponent)
-        x = subtract(x, _digit(x, rule))
+        rests = _peel(rests, before - exponent, rule)[1]
         before = exponent
-    return x
+    return rests
 
 
 @cute.jit
@@ -115,17 +118,18 @@ def _split(side: Side, planes: Planes, abreast: Int64, rule: Rule) -> None:
     before = Int32(0)
     for index in cutlass.range(Int32(rule.slices), unroll=1):
         exponent = ptx.load_bits(4, exponents + Int64(index) * 4, inside)
-        rests = _peel(rests, before - exponent, first + Int64(index) * planes.plane_step, rule)
+        digits, rests = _peel(rests, before - exponent, rule)
+        words = pack_bytes([ptx.compute("cvt.rzi.s32.f64", Int32, digit) for digit in digits])
+        tiles.store_words(first + Int64(index) * planes.plane_step, words)
         before = exponent
 
 
-def _peel(rests: list[Float64], exponent: Int32, address: Int64, rule: Rule) -> list[Float64]:
-    """Store one slice, and return what it leaves."""
+def _peel(rests: list[Float64], exponent: Int32, rule: Rule) -> tuple[list[Float64], list[Float64]]:
+    """The digits of the next slice, and what they leave."""
     factors = factors_of(exponent)
     rests = [scaled(rest, factors) for rest in rests]
     digits = [_digit(rest, rule) for rest in rests]
-    tiles.store_words(address, pack_bytes([ptx.compute("cvt.rzi.s32.f64", Int32, digit) for digit in digits]))
-    return list(map(subtract, rests, digits))
+    return digits, list(map(subtract, rests, digits))
 
 
 @cute.jit

@@ -132,10 +132,14 @@ def _plot(results: Sequence[Result], path: Path) -> None:
         errors.axhline(np.median(native), color="black", linestyle="--", label="cuBLAS")
         errors.legend()
     speeds.axhline(1, color="black", linestyle="--")
-    errors.set(xlabel="count", ylabel="largest error, in u (|A||B|)", yscale="log")
+    errors.set(xlabel="count", ylabel="largest sampled error, in u (|A||B|)", yscale="log")
     speeds.set(xlabel="count", ylabel="speed over cuBLAS's")
     figure.suptitle(f"float64, n = {SWEEP_SIZE}, standard normal data")
     figure.savefig(path, dpi=120)
 
 
-OZAKI = Suite("float64 and complex128 on int8 tensor cores; errors are in u (|A||B|)", _cases, _plot)
+OZAKI = Suite(
+    f"Emulated float64; errors are the largest of {SAMPLED} x {SAMPLED} elements, in u (|A||B|)",
+    _cases,
+    _plot,
+)

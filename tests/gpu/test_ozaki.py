@@ -247,6 +247,9 @@ def test_auto_goes_native_where_no_count_serves_and_in_a_capture():
     plan = plan.with_candidate(next(each for each in plan.candidates if each.backend.name == "ozaki"))
     call.verify(plan)
     assert plan.last_run["native"] is False
+    call.reset()
+    call.verify(plan, workspace=call.library.allocate(2**20))
+    assert "scratch" in plan.last_run["reason"]
 
     replay, _ = call.library.capture(lambda: call.run(plan))
     assert "capture" in plan.last_run["reason"]
@@ -290,6 +293,18 @@ def test_prepared_operands_keep_their_residues(library, layout):
     out[...] = 0
     plan(left, right, out=out, workspace=arrays.allocate(plan.workspace_size // 8))
     np.testing.assert_array_equal(arrays.read(out), in_numpy(a, b, CRT))
+
+
+def test_a_snapshot_taken_in_a_capture_follows_the_replays():
+    a, b = draw(0, 150, 300), draw(1, 300, 270)
+    x, y = cupy.asarray(a), cupy.asarray(b)
+    planner.prepare(y, side="b")
+    replay, right = library_named("cupy").capture(lambda: planner.prepare(y, side="b"))
+    for scale in (1, 3):
+        y.set(scale * b)
+        replay()
+        result = planner.matmul(x, right, backend=CRT)
+        np.testing.assert_array_equal(result.get(), in_numpy(a, scale * b, CRT))
 
 
 def test_a_graph_outlives_the_residues_that_a_prepared_operand_drops():

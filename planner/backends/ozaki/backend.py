@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from dsl_kernels import jit
@@ -15,7 +15,7 @@ from planner.backends.ozaki.blocking import MAGNITUDES, footprint_of, parts_in
 from planner.backends.ozaki.job import Job
 from planner.backends.ozaki.methods import Magnitudes, method_of
 from planner.backends.ozaki.options import Ozaki, Scheme, is_automatic, schemes_of
-from planner.backends.ozaki.runners import DeviceRunner, host_runner
+from planner.backends.ozaki.runners import DeviceRunner, host_runner, native_runner
 from planner.devices import Device
 from planner.problem import Form, Problem
 
@@ -25,10 +25,12 @@ _LEAST_FLOPS = 2**30
 _READ_BACK_SECONDS = 9e-5
 # Checks may take this share of a native product's time, since the data may go native after all.
 _CHECK_SHARE = 0.1
+# Blocks keep the bits of a call with full scratch, which is worth this much more time than going native.
+_MOST_SLOWDOWN = 1.5
 
 
 class _Detail(NamedTuple):
-    job: Job
+    job: Job | None  # None where the scratch is so small that every call goes native
     native: Candidate | None
 
 
@@ -81,10 +83,15 @@ class OzakiBackend:
         automatic = is_automatic(self.options)
         schemes = schemes_of(self.options, problem.k, problem.a.dtype == "complex128")
         job, usual = Job(problem, device, schemes, automatic), _usual(schemes)
+        footprint = footprint_of(usual)
         native = _native(problem, device) if self.gives_way else None
         if native:
-            job = Job(problem, device, *_worth_trying(job, usual, native.seconds))
-        footprint = footprint_of(usual)
+            roomy = Job(problem, replace(device, workspace_limit=None), schemes, automatic)
+            job = Job(problem, device, *_worth_trying(roomy, usual, native.seconds))
+            if job.seconds(footprint) > _MOST_SLOWDOWN * max(native.seconds, roomy.seconds(footprint)):
+                return [
+                    replace(native, backend=self, config=repr(self.options), detail=_Detail(None, native))
+                ]
         notes = [
             f"predicted for {usual.count} {'moduli' if isinstance(usual, Basis) else 'slices'}"
         ] * automatic
@@ -114,7 +121,7 @@ class OzakiBackend:
         job, native = candidate.detail
         if native:
             native.backend.compile(native)
-        if job.device.is_gpu:
+        if job and job.device.is_gpu:
             methods = [method_of(scheme, job.epilogue, job.device) for scheme in job.schemes]
             methods += [Magnitudes(job.is_complex, job.device)] * job.overlaps
             jit.build(specs.statistics_kernel(job.is_complex, job.device.arch))
@@ -123,6 +130,8 @@ class OzakiBackend:
 
     def build(self, candidate: Candidate) -> Runner:
         job, native = candidate.detail
+        if job is None:
+            return native_runner(native.backend.build(native))
         if not job.device.is_gpu:
             return host_runner(candidate.problem, job.schemes, is_automatic(self.options))
         return DeviceRunner(job, is_automatic(self.options), native.backend.build(native) if native else None)

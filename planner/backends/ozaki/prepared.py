@@ -32,9 +32,10 @@ class _Kept:
 class Prepared:
     """What `planner.prepare` returns. Pass it as the operand that it was prepared for."""
 
-    def __init__(self, snapshot: Any, side: str) -> None:
+    def __init__(self, snapshot: Any, side: str, replayed: bool = False) -> None:
         self.__planner_array__ = snapshot
         self.side = side
+        self._replayed = replayed  # Taken in a capture: each replay takes it anew, so nothing can be kept.
         self._kept: dict[str, _Kept] = {}
         self._lock = threading.Lock()
 
@@ -72,6 +73,8 @@ class Loan:
 
         Each name holds its latest key only.
         """
+        if owner._replayed:
+            return 0
         snapshot, stream = owner.__planner_array__, self._stream
         library = arrays.library_of(snapshot)
         with owner._lock:
@@ -106,6 +109,7 @@ def prepare(x: Any, side: Literal["a", "b"]) -> Prepared:
     """
     if not isinstance(side, str) or side not in ("a", "b"):
         raise InvalidProblemError(f'side is {side!r}; give "a" for the left operand or "b" for the right')
+    is_foreign = arrays.is_foreign(x)
     x = arrays.adopt(x, "x")
     library = arrays.library_of(x, "x")
     if library.requires_grad(x) and library.records_gradients():
@@ -119,4 +123,9 @@ def prepare(x: Any, side: Literal["a", "b"]) -> Prepared:
         else:
             snapshot = library.empty(shape, dtype, device)
         snapshot[...] = x
-    return Prepared(snapshot, side)
+        if device == arrays.HOST_INDEX:
+            return Prepared(snapshot, side)
+        stream = library.current_stream(device)
+        if is_foreign:  # Its library does not know our stream, and could reuse it before the copy has run.
+            lifetimes.keep(x, stream)
+        return Prepared(snapshot, side, driver.is_capturing(stream))

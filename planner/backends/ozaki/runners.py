@@ -76,6 +76,14 @@ def host_runner(problem: Problem, schemes: tuple[Scheme, ...], automatic: bool) 
     return run
 
 
+def native_runner(native: Runner) -> Runner:
+    def run(*arguments: Any) -> dict[str, Any]:
+        native(*arguments)
+        return rule.report(Choice(None, "in so little scratch, blocks would be much slower"))
+
+    return run
+
+
 def _clear(address: int, size: int, stream: int) -> None:
     driver.checked(driver.api().cuMemsetD32Async(address, 0, size // 4, stream))
 
