@@ -38,6 +38,7 @@ class Arguments(NamedTuple):
 def launch(
     spec: cutlass.Constexpr,
     geometry: Geometry,
+    index: Int64,
     a: Int64,
     b: Int64,
     out: Int64,
@@ -46,7 +47,6 @@ def launch(
     alpha: Int64,
     row_scale: Int64,
     groups: Int64,
-    index: Int64,
     counter: Int64,
     scalar_alpha: Float64,
     scalar_beta: Float64,
@@ -68,7 +68,9 @@ def _without_unused(spec: GemmSpec, arguments: Arguments) -> Arguments:
         "row_scale": epilogue.row_scale,
     }
     arrays: dict[str, Any] = {name: None for name, wanted in used.items() if not wanted}
-    numbers = arrays | (dict.fromkeys(("has_start", "offsets_stride")) if spec.form == "dense" else {})
+    numbers: dict[str, Any] = arrays | (
+        dict.fromkeys(("has_start", "offsets_stride")) if spec.form == "dense" else {}
+    )
     arrays |= {"groups": None} if spec.form == "dense" else {}
     arrays |= {} if spec.gather else {"index": None}
     return arguments._replace(geometry=arguments.geometry._replace(**numbers), **arrays)

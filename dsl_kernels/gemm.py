@@ -12,8 +12,9 @@ def kernel(spec: GemmSpec, arch: str) -> jit.Kernel:
 
 
 def launcher(spec: GemmSpec, geometry: Geometry, arch: str) -> Callable[..., None]:
-    """A function of `(a, b, out, c, bias, alpha, row_scale, groups, index, counter, alpha, beta, stream)`.
+    """A function of `(a, b, out, c, bias, alpha, row_scale, groups, counter, alpha, beta, stream)`.
 
-    See `dsl_kernels.arguments.Arguments` for their meaning.
+    See `dsl_kernels.arguments.Arguments` for their meaning. With `spec.gather`, `index` comes before them.
     """
-    return functools.partial(jit.load(kernel(spec, arch)), jit.constant(geometry))
+    no_index = () if spec.gather else (0,)
+    return functools.partial(jit.load(kernel(spec, arch)), jit.constant(geometry), *no_index)

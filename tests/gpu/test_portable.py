@@ -70,7 +70,7 @@ def multiply(variant, a, b, shape, form="dense", ends=None, splits=1, bias=None,
     strides = [*map(strides_of, (a, b, out)), Strides(), Strides(col=1)]
     geometry = Geometry(*shape[-2:], a.shape[-1], entries, 3, *strides, band=2, splits=splits)
     launch = gemm.launcher(spec, geometry, arena.arch)
-    arena.run(launch, a, b, out, None, bias, None, None, ends, None, None, 1.0, 1.0, writes=[out])
+    arena.run(launch, a, b, out, None, bias, None, None, ends, None, 1.0, 1.0, writes=[out])
     return out
 
 
@@ -152,7 +152,7 @@ def test_a_gate_along_m():
     a, b, out = variant.place(arena, *variant.values((80, 50), (50, 9)), (40, 9))
     spec = variant.spec(activation="swiglu", transposed=True)
     launch = gemm.launcher(spec, Geometry(40, 9, 50, 1, 2, *map(strides_of, (a, b, out))), arena.arch)
-    arena.run(launch, a, b, out, *[None] * 7, 1.0, 1.0, writes=[out])
+    arena.run(launch, a, b, out, *[None] * 6, 1.0, 1.0, writes=[out])
     reference.assert_matches(out.T, reference.matmul(b.T, a.T, activation="swiglu", **variant.keywords))
 
 
@@ -169,6 +169,6 @@ def test_lists():
         ]
     geometry = Geometry(0, 0, 0, len(sizes), 3, Strides(), Strides(), Strides())
     launch = gemm.launcher(variant.spec("list"), geometry, arena.arch)
-    arena.run(launch, *[None] * 7, table, None, None, 1.0, 1.0, writes=[out for _, _, out in members])
+    arena.run(launch, *[None] * 7, table, None, 1.0, 1.0, writes=[out for _, _, out in members])
     for number, (a, b, out) in enumerate(members):
         reference.assert_matches(out, reference.matmul(a, b, alpha=number + 1, **variant.keywords))

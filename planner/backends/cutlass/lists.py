@@ -65,7 +65,7 @@ class ListRunner:
         staging.send(table, workspace, stream)
         # The kernel's own tensor maps go unused, but are built, so they get a valid address.
         unused, counter = (workspace, workspace, workspace, 0, 0, 0, 0), workspace + self._counter
-        self._multiply(*unused, workspace, 0, counter, 1.0, 1.0, stream)
+        self._multiply(*unused, workspace, counter, 1.0, 1.0, stream)
 
     def _pack(
         self, addresses: Sequence[Sequence[int]], alphas: Sequence[float], betas: Sequence[float], zeros: int

@@ -9,12 +9,14 @@ from planner.backends.cutlass.lowering import Route
 
 
 def runner(route: Route, arch: str) -> Runner:
-    """For any form but a list. Its last argument, beyond a runner's usual ones, is the rows to gather."""
+    """For any form but a list. A gathering route's runner takes the index's address after the stream."""
     multiply = gemm.launcher(route.spec, route.geometry, arch)
     pack_a, pack_b = (pack.launcher(arch) if pack else None for pack in route.packs)
     finish = split_sum.launcher(route.finish.spec, route.finish.geometry, arch) if route.finish else None
     starts, _ = route.workspace()
     swapped, draws_tiles = route.choice.swapped, route.draws_tiles
+    if not (swapped or draws_tiles or pack_a or pack_b or finish or route.spec.gather):
+        return multiply  # It takes a runner's arguments as they are, which saves a Python call.
 
     def run(
         a: int,
@@ -29,7 +31,7 @@ def runner(route: Route, arch: str) -> Runner:
         alpha: float,
         beta: float,
         stream: int,
-        index: int = 0,
+        *index: int,
     ) -> None:
         if swapped:
             a, b = b, a
@@ -45,9 +47,11 @@ def runner(route: Route, arch: str) -> Runner:
             pack_b(source, b, stream)
         if finish:
             parts = workspace + starts["parts"]
-            multiply(a, b, parts, 0, 0, 0, 0, offsets, index, counter, 1.0, 0.0, stream)
+            multiply(*index, a, b, parts, 0, 0, 0, 0, offsets, counter, 1.0, 0.0, stream)
             finish(parts, out, c, bias, alpha_array, row_scale, alpha, beta, stream)
         else:
-            multiply(a, b, out, c, bias, alpha_array, row_scale, offsets, index, counter, alpha, beta, stream)
+            multiply(
+                *index, a, b, out, c, bias, alpha_array, row_scale, offsets, counter, alpha, beta, stream
+            )
 
     return run

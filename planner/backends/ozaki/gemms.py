@@ -84,4 +84,4 @@ def multiply(
     for start in range(0, k, chunk):
         launch = _launcher(kind, adds or start > 0, device, (batches, m, n, min(chunk, k - start)), *layouts)
         operands = a.address + start * size, b.address + start * size
-        launch(*operands, out.address, out.address, moduli, 0, 0, 0, 0, 0, 1.0, 1.0, stream)
+        launch(*operands, out.address, out.address, moduli, 0, 0, 0, 0, 1.0, 1.0, stream)
