@@ -52,6 +52,8 @@ def launch(
     scalar_beta: Float64,
     stream: CUstream,
 ) -> None:
+    if cutlass.const_expr(spec.swapped):
+        a, b = b, a
     arguments = Arguments(
         geometry, a, b, out, c, bias, alpha, row_scale, groups, index, counter, scalar_alpha, scalar_beta
     )

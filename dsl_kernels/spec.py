@@ -1,7 +1,7 @@
 """What a GEMM kernel is compiled for (the specs) and what it is told at run time (`Geometry`).
 
 Everything is in the kernel's own orientation: it computes (m, k) x (k, n). To swap operands, a caller
-describes the transposed product and sets `EpilogueSpec.transposed`. Does not import the DSL.
+describes the transposed product and sets `swapped` and `EpilogueSpec.transposed`. Imports no DSL.
 """
 
 from dataclasses import dataclass
@@ -97,6 +97,7 @@ class GemmSpec:
     tf32: bool = False  # float32 operands: round them to tf32. Otherwise they are widened to float64.
     wide_offsets: bool = False  # Boundaries are int64 and not int32.
     gather: bool = False  # The ragged operand's row t is row `index[t]` of the array given.
+    swapped: bool = False  # The addresses of a and b arrive exchanged, in the caller's own order.
 
 
 class Strides(NamedTuple):

@@ -124,7 +124,15 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
 
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     spec = GemmSpec(
-        choice.config, a_spec, b_spec, out_spec, epilogue, form, problem.precision == "tf32", wide_offsets
+        choice.config,
+        a_spec,
+        b_spec,
+        out_spec,
+        epilogue,
+        form,
+        problem.precision == "tf32",
+        wide_offsets,
+        swapped=choice.swapped,
     )
     if reason := (hopper if on_hopper else portable).refusal(spec):
         raise IllegalChoiceError(reason)

@@ -11,11 +11,14 @@ from planner.backends.cutlass.lowering import Route
 def runner(route: Route, arch: str) -> Runner:
     """For any form but a list. A gathering route's runner takes the index's address after the stream."""
     multiply = gemm.launcher(route.spec, route.geometry, arch)
-    pack_a, pack_b = (pack.launcher(arch) if pack else None for pack in route.packs)
-    finish = split_sum.launcher(route.finish.spec, route.finish.geometry, arch) if route.finish else None
     starts, _ = route.workspace()
-    swapped, draws_tiles = route.choice.swapped, route.draws_tiles
-    if not (swapped or draws_tiles or pack_a or pack_b or finish or route.spec.gather):
+    packs, (at_a, at_b) = route.packs, (starts["a"], starts["b"])
+    if route.choice.swapped:
+        packs, at_a, at_b = packs[::-1], at_b, at_a
+    pack_a, pack_b = (pack.launcher(arch) if pack else None for pack in packs)
+    finish = split_sum.launcher(route.finish.spec, route.finish.geometry, arch) if route.finish else None
+    draws_tiles = route.draws_tiles
+    if not (draws_tiles or pack_a or pack_b or finish or route.spec.gather):
         return multiply  # It takes a runner's arguments as they are, which saves a Python call.
 
     def run(
@@ -33,17 +36,15 @@ def runner(route: Route, arch: str) -> Runner:
         stream: int,
         *index: int,
     ) -> None:
-        if swapped:
-            a, b = b, a
         counter = 0
         if draws_tiles:
             counter = workspace + starts["counter"]
             driver.checked(driver.api().cuMemsetD32Async(counter, 0, 1, stream))
         if pack_a:
-            source, a = a, workspace + starts["a"]
+            source, a = a, workspace + at_a
             pack_a(source, a, stream)
         if pack_b:
-            source, b = b, workspace + starts["b"]
+            source, b = b, workspace + at_b
             pack_b(source, b, stream)
         if finish:
             parts = workspace + starts["parts"]
