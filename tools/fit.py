@@ -35,7 +35,7 @@ TABLES: Tables = {
 
 _OUTLIER = 0.05  # Errors beyond this count linearly.
 _PULL = 0.06  # Towards the present constants, which keeps those that the timings say nothing about.
-_SHARED_DISCOUNT = 0.6
+_SHARED_DISCOUNT = 0.5
 _LONG_US, _LONG_WEIGHT = 100, 3  # Long products are timed more exactly, and matter more.
 _ITERATIONS = 30
 
@@ -80,7 +80,7 @@ class Sample:
             self.work[name] = np.array(rows), type(works[0])(*np.array(works, float).T)
         best = np.full(self._problems.max() + 1, np.inf)
         np.minimum.at(best, self._problems[self._ours], self.times[self._ours])
-        nearness = np.where(self._ours, np.maximum((best[self._problems] / self.times) ** 3, 0.1), 1)
+        nearness = np.where(self._ours, np.maximum((best[self._problems] / self.times) ** 2, 0.15), 1)
         self._weights = nearness * (1 + (_LONG_WEIGHT - 1) * self.times / (self.times + _LONG_US))
 
     def predict(self, tables: Tables) -> np.ndarray:

@@ -16,7 +16,7 @@ from planner.bench.toolkit import Toolkit
 from planner.bench.workloads import Product, Ragged, Workload
 from planner.chooser import ranked
 
-JUDGED_SEED = 0  # tools/sweep.py draws from other seeds.
+JUDGED_SEED = 1  # The cost model is fitted on problems from other seeds.
 JUDGED_PROBLEMS = 150
 
 _LONGEST_SIDE = 16384

@@ -8,7 +8,7 @@ from functools import partial
 from math import ceil, isqrt
 from typing import Final
 
-from dsl_kernels.elements import BYTE_INTEGERS, FP8, exact_integer_depth
+from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, exact_integer_depth
 from dsl_kernels.hopper import config as hopper
 from dsl_kernels.hopper.config import HopperConfig
 from dsl_kernels.portable import config as portable
@@ -133,7 +133,9 @@ def _tilings(problem: Problem, device: Device) -> Iterator[tuple[Choice, bool]]:
     """Each with whether to try splitting K."""
     tf32 = problem.precision == "tf32"
     large, small = map(Choice, portable.configs(problem.a.dtype, tf32))
-    if device.capability != (9, 0) or not hopper.multiplies(problem.a.dtype, tf32):
+    # wgmma reads other types only along K, and TMA cannot start a line at a group's boundary.
+    readable = problem.form is not Form.RAGGED_SUM or problem.a.dtype in HALF
+    if device.capability != (9, 0) or not hopper.multiplies(problem.a.dtype, tf32) or not readable:
         yield from ((large, True), (small, True))
         return
     for choice, divisible in _hopper_tilings(problem, device):

@@ -16,6 +16,7 @@ from planner.devices import Device
 from planner.problem import Form, Problem
 
 _SECTOR_BYTES = 32
+_RAMP_US = 6  # Shorter streams of reads end before they reach the memory's full rate.
 _ABSORBED_US = 8  # L2 takes in a result that would take about this long to write.
 _ALWAYS_CACHED_US = 0.3  # Operands that take less than this to read tend to be in L2 already.
 
@@ -42,6 +43,7 @@ class HopperWork(NamedTuple):
     own_lines: float  # Asked of L2.
     common_lines: float  # Asked of L2 by the neighbouring SM too.
     padding_lines: float
+    short_lines: float  # Those that the end of K cuts short.
     straddling_lines: float
     split_sector_lines: float
     gathered_lines: float
@@ -61,6 +63,7 @@ class HopperWork(NamedTuple):
     read_us: float
     reread_us: float
     drift_us: float
+    unshared_us: float
     write_us: float
     straddling_writes: float
     split_sector_writes: float
@@ -70,6 +73,9 @@ class HopperWork(NamedTuple):
         cold = self.read_us / (self.read_us + _ALWAYS_CACHED_US)
         start = (
             c.launch_us + cold * c.cold_start_us + self.clustered * c.cluster_us + self.code * c.code_ns / 1e3
+        )
+        start += (
+            self.read_us / (self.read_us + _RAMP_US) * (c.ramp_us + positive(1 - self.waves) * c.idle_ramp_us)
         )
         start += (self.groups > 0) * c.boundaries_us + self.dynamic * (1 - self.listed) * c.counter_us
         start += self.listed * (c.list_us + self.groups * c.list_member_us)
@@ -109,11 +115,11 @@ class HopperWork(NamedTuple):
     def _loads(self, c: HopperConstants, cold: float, busy_share: float) -> float:
         """Those of a stage, while this share of the SMs works."""
         tma = self.filled_lines * c.filled_line_ns + self.padding_lines * c.padding_line_ns
-        tma += self.straddling_lines * c.straddling_line_ns
+        tma += self.straddling_lines * c.straddling_line_ns + self.short_lines * c.short_line_ns
         gather = (self.gathered_lines > 0) * c.gather_stage_ns + self.gathered_lines * c.gathered_line_ns
         l2 = self.own_lines * c.l2_line_ns + self.common_lines * c.l2_common_line_ns
         l2 += self.padding_lines * c.l2_padding_line_ns + self.straddling_lines * c.l2_straddling_line_ns
-        l2 += self.split_sector_lines * c.l2_split_sector_line_ns
+        l2 += self.split_sector_lines * c.l2_split_sector_line_ns + self.short_lines * c.l2_short_line_ns
         latency = 1e3 * (c.latency_us + cold * c.cold_latency_us) / self.ring
         return overlapped(c.stage_sharpness, tma, gather, busy_share * l2, latency) / 1e3
 
@@ -140,11 +146,11 @@ class HopperWork(NamedTuple):
     def _lost_to_power(self, c: HopperConstants) -> float:
         """The GPU lowers its clock as it nears its power limit, so energy costs time, whatever overlaps."""
         arithmetic = self.useful * c.power_mma_factor + (1 - self.useful) * c.power_padding_factor
-        arithmetic *= c.power_pingpong_factor**self.pingpong
+        arithmetic *= c.power_pingpong_factor ** (self.pingpong * (1 - 1 / self.rounds))
         lines = self.shared_lines * c.power_shared_line_ns + self.own_lines * c.power_l2_line_ns
         lines += self.common_lines * c.power_common_line_ns
         memory = (self.read_us + self.write_us) * c.power_memory_factor
-        memory += self.reread_us * c.power_reread_factor
+        memory += self.reread_us * c.power_reread_factor + self.unshared_us * c.power_unshared_factor
         lost = self.waves * self.stages * (self.mma_us * arithmetic + lines / 1e3) + memory
         return lost * (1 + c.sustained_factor * lost / (lost + c.sustained_us))
 
@@ -160,9 +166,10 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     width = tiling.width / config.cluster_n
     a_lines, b_lines = tiling.depth * rows / config.cluster_n, tiling.depth * columns / config.cluster_m
     b_padding = 0 if spec.gather else (config.n - columns) / config.cluster_m
-    # Tiles that follow each other across the raster's band run on neighbouring SMs.
+    # Tiles that follow each other across the raster's band run on neighbouring SMs. Stores by threads take
+    # uneven times, which soon puts them out of step.
     common = b_lines * (geometry.m > config.m) if geometry.band > 0 else a_lines * (geometry.n > config.n)
-    common *= in_step and config.cluster == 1
+    common *= (in_step and config.cluster == 1) / (1 if spec.out.aligned else rounds)
     a_straddles, a_splits = _misfit(geometry.a, size, LINE_BYTES)
     b_straddles, b_splits = _misfit(geometry.b, size, LINE_BYTES)
 
@@ -183,6 +190,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     wave_bytes, missed = wave_footprint(device, config.m * config.n, tiling.stages * LINE_BYTES)
     # On a static schedule, blocks with unequal tiles drift apart as a random walk does, and share less.
     drift = tiling.spread * (tiling.operand_bytes + tiling.out_bytes) / sqrt(rounds) * (not config.dynamic)
+    filled = sqrt(rows * columns / (config.m * config.n))
     per_byte = 1e6 / device.bandwidth
     requested_bytes = tiling.tiles * config.cluster * tiling.stages * (a_lines + b_lines) * LINE_BYTES
     shared_bytes = tiling.operand_bytes * positive(1 - tiling.operand_bytes / max(requested_bytes, 1))
@@ -206,6 +214,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
         own_lines=a_lines + b_lines - common,
         common_lines=common,
         padding_lines=(config.m - rows) / config.cluster_n + b_padding,
+        short_lines=(1 - tiling.depth) * (rows / config.cluster_n + columns / config.cluster_m),
         straddling_lines=a_lines * a_straddles + b_lines * b_straddles,
         split_sector_lines=a_lines * a_splits + b_lines * b_splits,
         gathered_lines=columns * spec.gather,
@@ -219,7 +228,8 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
         threads_elements=stored * (not by_tma),
         threads_slots=slots / 1e3 * (not by_tma),
         read_us=read_us,
-        reread_us=per_byte * missed * positive(waves * wave_bytes - tiling.operand_bytes),
+        reread_us=per_byte * missed * positive(waves * filled * wave_bytes - tiling.operand_bytes),
+        unshared_us=per_byte * missed * positive(requested_bytes - tiling.operand_bytes) * (not in_step),
         drift_us=per_byte * evicted_share(device, drift) * shared_bytes,
         write_us=write_us,
         straddling_writes=out_straddles,

@@ -34,16 +34,21 @@ class PortableWork(NamedTuple):
     float64: bool
     lines: float
     unaligned: bool
+    unaligned_rows: float
     unaligned_lines: float
     elements: float
+    skipped: float
     activated: float
     read_us: float
     write_us: float
 
     def microseconds(self, c: PortableConstants) -> float:
         mma = self.mma_us * (self.float64 * c.float64_mma_factor + (1 - self.float64) * c.mma_factor)
-        loads = (self.lines * c.line_ns + self.unaligned_lines * c.unaligned_line_ns) / 1e3
-        epilogue = (self.elements * c.element_ns + self.activated * c.activation_ns) / 1e3
+        loads = self.lines * c.line_ns + self.unaligned_lines * c.unaligned_line_ns
+        loads = (loads + self.unaligned_rows * c.unaligned_row_ns) / 1e3
+        epilogue = (
+            self.elements * c.element_ns + self.skipped * c.skipped_ns + self.activated * c.activation_ns
+        ) / 1e3
         waiting = c.stage_us + self.unaligned * c.unaligned_stage_us
         waiting += self.unaligned_lines * c.unaligned_line_latency_ns / 1e3
         storing = (self.elements * c.element_latency_ns + self.activated * c.activation_ns) / 1e3
@@ -60,6 +65,7 @@ class PassWork(NamedTuple):
     """Times are at the memory's peak rate."""
 
     packs: int
+    lines: int
     pack_us: float
     cached_us: float
     transposing_us: float
@@ -68,7 +74,7 @@ class PassWork(NamedTuple):
     result_us: float
 
     def microseconds(self, c: PassConstants) -> float:
-        packing = self.packs * c.pack_us + self.pack_us * c.pack_factor
+        packing = self.packs * c.pack_us + self.pack_us * c.pack_factor + self.lines * c.pack_line_ns / 1e3
         packing += self.cached_us * c.pack_cached_factor + self.transposing_us * c.pack_transposing_factor
         summing = (self.parts > 0) * c.sum_us + self.parts * c.sum_part_ns / 1e3
         return packing + summing + self.sum_us * c.sum_factor + self.result_us * c.sum_result_factor
@@ -113,8 +119,10 @@ def _on_any_gpu(
         float64,
         config.m + config.n,
         unaligned > 0,
+        unaligned,
         unaligned * tiling.depth * 2 / problem.a.itemsize,
         elements,
+        config.m * config.n / 1e3 - elements,
         elements * (spec.epilogue.activation not in (None, "relu")),
         *memory_times(device, route, tiling),
     )
@@ -130,6 +138,7 @@ def _passes(problem: Problem, device: Device, route: Route) -> PassWork:
     per_byte = 1e6 / device.bandwidth
     return PassWork(
         len(packs),
+        sum(pack.shape[0] * pack.shape[3 - pack.axis] for pack in packs),
         (copied - cached) * per_byte,
         cached * per_byte,
         transposed * per_byte,
