@@ -17,6 +17,16 @@ def when(condition: Boolean, work: Constexpr[Callable[[], Any]]) -> None:
 
 
 @cute.jit
+def either(
+    condition: Boolean, work: Constexpr[Callable[[], Any]], otherwise: Constexpr[Callable[[], Any]]
+) -> None:
+    if condition:
+        work()
+    else:
+        otherwise()
+
+
+@cute.jit
 def update_when(condition: Boolean, update: Constexpr[Callable[[Any], Any]], state: Any) -> Any:
     if condition:
         state = update(state)

@@ -1,7 +1,7 @@
 """Softmax, its gradient, and sums, down the columns of each sequence's matrix.
 
 A block reads its columns once to reduce them, then again from the end, where the caches still hold them.
-The longest sequence sets the time of the whole launch, so each pass is loaded during the one before it.
+Each pass over a few rows is loaded during the one before it.
 """
 
 import operator
@@ -10,12 +10,15 @@ from functools import partial, reduce
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsl_kernels import ptx
-from dsl_kernels.jagged.control import fold, when
+from dsl_kernels.elements import HALF
+from dsl_kernels.epilogue.numbers import fma
+from dsl_kernels.jagged.control import either, fold, when
 from dsl_kernels.jagged.specs import Lines, LinesArguments
 from dsl_kernels.jagged.work import (
+    LOG2_E,
     Item,
     Matrix,
     exponential,
@@ -25,6 +28,7 @@ from dsl_kernels.jagged.work import (
     lowest,
     matrix_of,
     over_lanes,
+    power_of_two,
     reciprocal,
     store_shared,
     take_item,
@@ -35,6 +39,7 @@ from schedulers.tile import count_blocks, divide
 from schedulers.warp import LANES
 
 _MINUS_INFINITY = {"float16": 0xFC00FC00 - 2**32, "bfloat16": 0xFF80FF80 - 2**32}  # as a word of two
+_LEAST_SUM, _LARGEST_SUM = 2.0**-70, 2.0**120  # of exponentials whose maximum was not taken out
 _CARVEOUT = 10  # percent; the rest is the cache that the second reading hits
 
 Words = list[list[list[Value]]]  # of one pass: each source's strips
@@ -75,7 +80,7 @@ class _Columns:
             return matrix.transposed() if spec.rowwise else matrix
 
         whole = oriented(arguments.source)
-        self.any_left, self.inside = first < whole.width, self.column < whole.width
+        self.width, self.any_left, self.inside = whole.width, first < whole.width, self.column < whole.width
         self.rows_left = ptx.select(self.inside, whole.height - self.row, 0)
         self.passes = count_blocks(whole.height, self.down * spec.unroll)
         views = (arguments.work.out, arguments.source, arguments.grad)[: 3 if spec.mode == "gradient" else 2]
@@ -83,6 +88,25 @@ class _Columns:
         self.sums = matrix_of(arguments.work.out, accumulator(spec.dtype), item)
 
     def softmax(self) -> None:
+        """With 16-bit elements the instructions set the pace, and half of them only guard the range.
+
+        So those first try without the maxima, which is as accurate while the sums stay well inside float32.
+        """
+        if self.spec.dtype not in HALF:
+            self._softmax_from_maxima()
+            return
+        totals, last = self._total(exponential)
+        in_range = reduce(operator.and_, [(total > _LEAST_SUM) & (total < _LARGEST_SUM) for total in totals])
+        # Warps that share barriers hold the same sums, so they agree.
+        safe = Boolean(cute.arch.vote_all_sync(in_range | (self.column >= self.width)))
+
+        def write() -> None:
+            shifts = [-ptx.compute("lg2.approx.ftz.f32", Float32, total) for total in totals]
+            self._write(last, lambda at, value: power_of_two(fma(value, Float32(LOG2_E), shifts[at])))
+
+        either(safe, write, self._softmax_from_maxima)
+
+    def _softmax_from_maxima(self) -> None:
         def absorb(state: list[tuple[Value, Value]], strips: list[list[Value]]) -> list[tuple[Value, Value]]:
             updated = []
             for (top, total), values in zip(state, zip(*strips, strict=True), strict=True):
@@ -98,19 +122,19 @@ class _Columns:
         self._write(last, lambda at, value: exponential(value - tops[at]) * inverses[at])
 
     def gradient(self) -> None:
-        dots, last = self._total()
+        dots, last = self._total(operator.mul)
         self._write(last, lambda at, softmax, grad: softmax * (grad - dots[at]))
 
     def sum(self) -> None:
         strip, wanted = Strip(accumulator(self.spec.dtype), self.spec.strip), self.inside & (self.row == 0)
-        strip.store(self.sums.at(self.column, 0), self._total()[0], wanted)
+        strip.store(self.sums.at(self.column, 0), self._total(self.kind)[0], wanted)
 
-    def _total(self) -> tuple[list[Value], Words]:
-        """Each column's sum of the products of the sources' elements, and the last pass."""
+    def _total(self, term: Callable[..., Value]) -> tuple[list[Value], Words]:
+        """Each column's sum of `term(*the sources' elements)`, and the last pass."""
 
         def add(totals: list[Value], *factors: list[list[Value]]) -> list[Value]:
             for strips in zip(*factors, strict=True):
-                totals = [total + reduce(operator.mul, v) for total, *v in zip(totals, *strips, strict=True)]
+                totals = [total + term(*v) for total, *v in zip(totals, *strips, strict=True)]
             return totals
 
         totals, last = self._read(add, [self.kind(0)] * self.spec.strip)
@@ -129,11 +153,6 @@ class _Columns:
             for source in self.sources
         ]
 
-    def _prefetch(self, number: Int32) -> None:
-        for source in self.sources:
-            for address, wanted in self._rows(source, number):
-                ptx.asm("@$1 prefetch.global.L2 [$0];", inputs=[address, wanted])
-
     def _values(self, words: Words) -> list[list[list[Value]]]:
         return [[self.strip.values(strip) for strip in source] for source in words]
 
@@ -142,14 +161,9 @@ class _Columns:
 
         def read_pass(number: Int32, carried: tuple[Any, Words]) -> tuple[Any, Words]:
             upcoming = self._load(cutlass.min(number + 1, self.passes - 1))
-            if self.spec.ahead > 1:
-                self._prefetch(number + self.spec.ahead)
             return update(carried[0], *self._values(carried[1])), upcoming
 
-        first = self._load(Int32(0))
-        for number in range(2, self.spec.ahead):
-            self._prefetch(Int32(number))
-        return fold(self.passes, read_pass, (state, first))
+        return fold(self.passes, read_pass, (state, self._load(Int32(0))))
 
     def _write(self, last: Words, formula: Callable[..., Value]) -> None:
         def write_pass(done: Int32, words: Words) -> Words:

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from dsl_kernels import chunks, ptx
-from dsl_kernels.jagged.control import each, fold, when
+from dsl_kernels.jagged.control import each, fold, update_when, when
 from dsl_kernels.jagged.specs import Schedule, ScheduleArguments
 from dsl_kernels.jagged.work import load_shared, side_between, store_shared
 from dsl_kernels.rows.memory import Value, read, write
@@ -53,7 +53,7 @@ class _Scheduler:
         store_shared(own_cursor, before)
         cute.arch.sync_threads()
         last_row = read("int32", table.begins, fitting, Boolean(True))
-        last_element = read("int64", table.starts, fitting, Boolean(True))
+        last_element = read("int64", table.starts, fitting, table.starts != 0)
         each(self.thread, fitting, _THREADS, self._list_items)
         for word, value in enumerate((items, fitting, first_row, last_row, last_element)):
             write("int64", table.summary, word, value, self.thread == 0)
@@ -65,7 +65,7 @@ class _Scheduler:
     def _write_edge(self, position: Int32, row: Int32, element: Int64) -> None:
         exists, lengthened = position <= self.sequences, self.arguments.lengthened
         write("int32", self.table.begins, position, row, exists)
-        write("int64", self.table.starts, position, element, exists)
+        write("int64", self.table.starts, position, element, exists & (self.table.starts != 0))
         write(self.spec.dtype, lengthened, position, row + position, exists & (lengthened != 0))
 
     def _measure(self, number: Int32, state: tuple[Int32, Int64, Int32]) -> tuple[Int32, Int64, Int32]:
@@ -74,7 +74,9 @@ class _Scheduler:
         sequence = number * _THREADS + self.thread
         begin, end, last_row = (cutlass.max(row, v) for v in _scan(self._offset(sequence + 1), cutlass.max))
         side = side_between(self.table, begin, end)
-        _, through, area = _scan(Int64(side) * Int64(side), operator.add)
+        _, through, area = update_when(
+            self.table.starts != 0, lambda _: _scan(Int64(side) * Int64(side), operator.add), (Int64(0),) * 3
+        )
         self._write_edge(sequence + 1, end, element + through)
         fits = (sequence < self.sequences) & (element + through <= self.arguments.capacity)
         when(fits, lambda: self._claim(side))

@@ -35,7 +35,7 @@ class Table(NamedTuple):
 
     summary: int  # int64: items, sequences that fit, their first row, last row's end, last block's end
     records: int  # four int32 for each item: its sequence, that one's first row and side, the tile's row
-    starts: int  # int64: where each block starts, and the last one ends
+    starts: int  # int64: where each block starts, and the last one ends; 0 in a call without blocks
     begins: int  # int32: the offsets' running maximum, clipped
     sequences: int
     tile: int
@@ -119,7 +119,6 @@ class Lines:
     rowwise: bool = False
     threads: int = 128
     unroll: int = 4  # strips that a thread has in flight
-    ahead: int = 3  # how many times as far on it asks L2 for rows
     resident: int = 5
 
 

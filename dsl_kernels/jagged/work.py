@@ -16,6 +16,7 @@ from dsl_kernels.jagged.specs import OWN
 from dsl_kernels.rows.memory import Value, read
 from schedulers.tile import count_blocks, divide
 
+LOG2_E = math.log2(math.e)
 _FLOAT32_MAX = (2 - 2.0**-23) * 2.0**127
 
 
@@ -112,7 +113,10 @@ def take_item(work: Any, dtype: str, threads: int, run: Callable[[Item, Int32], 
     each(thread, work.size - (high - low), Int64(cute.arch.grid_dim()[0]) * threads, clear)
     when(
         (out.height != OWN) | (index < items),
-        lambda: run(Item(sequence, begin, side, first, read("int64", table.starts, sequence, always)), group),
+        lambda: run(
+            Item(sequence, begin, side, first, read("int64", table.starts, sequence, table.starts != 0)),
+            group,
+        ),
     )
 
 
@@ -124,10 +128,12 @@ def load_shared(address: Int32, kind: Any) -> Value:
     return ptx.asm(f"ld.shared.b{kind.width} $0, [$1];", [kind], [address])[0]
 
 
+def power_of_two(value: Float32) -> Float32:
+    return ptx.compute("ex2.approx.ftz.f32", Float32, value)
+
+
 def exponential(value: Value) -> Value:
-    if isinstance(value, Float32):
-        return ptx.compute("ex2.approx.ftz.f32", Float32, value * math.log2(math.e))
-    return type(value)(cute.math.exp(value))
+    return power_of_two(value * LOG2_E) if isinstance(value, Float32) else type(value)(cute.math.exp(value))
 
 
 def reciprocal(value: Value) -> Value:

@@ -370,6 +370,14 @@ class JaggedContract(PoisonedMemory):
         )
         verify(library, function, edges, [x])
 
+    @pytest.mark.parametrize("name", ["softmax", "row_softmax", "column_softmax"])
+    @pytest.mark.parametrize("shift", [-95, -48, 78, 86])
+    def test_softmax_near_the_ends_of_float32(self, library, name, shift):
+        edges = edges_of((40, 2, 9))
+        function = function_for(name, edges)
+        (x,) = inputs_of(function, "bfloat16")
+        verify(library, function, edges, [(widen(x) + shift).astype(x.dtype)])
+
     def test_bias_can_mask(self, library):
         edges = edges_of((150, 3))
         function = function_for("dense_attention", edges)

@@ -1,6 +1,6 @@
 """A call's offsets, wherever they lie: checks them against the arrays, and binds the primitives to them."""
 
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
@@ -8,12 +8,10 @@ from planner import arrays, driver, staging
 from planner.arrays import HOST_INDEX
 from planner.errors import InvalidProblemError, UnsupportedError
 from planner.ops.checks import INDEX_TYPES, dtype_of, expect
-from planner.ops.jagged.sequences import Extent, Sequences
+from planner.ops.jagged.sequences import NO_BLOCKS, Extent, Sequences
 from planner.ops.rows import Array, Rows, adopt, rows_of
 from planner.problem import MAX_EXTENT, MAX_GROUPS
 from planner.validation import boundaries
-
-_ANY_CAPACITY: Final = 2**62
 
 
 def count_sequences(offsets: Any) -> int:
@@ -58,7 +56,7 @@ class Batch:
         room: tuple[str, int] | None = None,
     ) -> Sequences:
         """The primitives. `blocks` is an array's name and size, `room` one's name and rows per sequence."""
-        extent = Extent(rows, blocks[1] if blocks else _ANY_CAPACITY, trim)
+        extent = Extent(rows, blocks[1] if blocks else NO_BLOCKS, trim)
         if self._values is not None:
             edges = boundaries(self._values, False, rows)
             sides = _sides(edges, trim)

@@ -37,7 +37,7 @@ def _is_a(value: Any, *kinds: type) -> bool:
 
 def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXIS) -> Any:
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.SymInt):
+    if torch is not None and isinstance(value, getattr(torch, "SymInt", ())):
         return value
     if not _is_a(value, int, Integral) or value < least:
         raise InvalidProblemError(f"{name} is {value!r}; give an integer of at least {least}")

@@ -12,7 +12,16 @@ from planner.errors import UnsupportedError
 from planner.layouts import numpy_dtype
 from planner.ops.checks import dtype_of
 from planner.ops.device_rows import DeviceRows
-from planner.ops.jagged.sequences import Attention, Extent, Gradients, Operation, Part, Reduction, Sequences
+from planner.ops.jagged.sequences import (
+    NO_BLOCKS,
+    Attention,
+    Extent,
+    Gradients,
+    Operation,
+    Part,
+    Reduction,
+    Sequences,
+)
 from planner.ops.rows import Array
 from planner.problem import MAX_EXTENT
 
@@ -57,6 +66,8 @@ class DeviceSequences(Sequences):
         scratch = self.primitives.empty((sum(words),), "int64")
         places = [address_of(scratch) + 8 * sum(words[:field]) for field in range(len(words))]
         table = Table._make((*places, self.count, tile, self.extent.trim))
+        if self.extent.capacity == NO_BLOCKS:
+            table = table._replace(starts=0)
         arguments = (table, address_of(self._offsets), self.extent.rows, self.extent.capacity, lengthened)
         self.primitives.launch(specs.Schedule(dtype_of(self._offsets)), specs.ScheduleArguments(*arguments))
         self._tables[tile] = table, scratch
@@ -98,13 +109,13 @@ class DeviceSequences(Sequences):
     def reduce(self, mode: Reduction, out: Part, *operands: Part, rowwise: bool = False) -> None:
         _, dtype, view, _ = operands[0]
         if view.blocked:
-            spec = specs.Lines(mode, dtype, 1, 4 if rowwise else _BLOCK_LINES, rowwise, unroll=8, ahead=1)
+            spec = specs.Lines(mode, dtype, 1, 4 if rowwise else _BLOCK_LINES, rowwise, unroll=8)
             work = self._work(out, _BLOCK_LINES, _BLOCK_LINES // spec.across)
         else:
             strip = _strip(out, *operands)
             strips = view.width // strip
             across = min(_REDUCED_BYTES // (strip * ITEMSIZE[dtype]), 1 << (strips - 1).bit_length())
-            spec = specs.Lines(mode, dtype, strip, across, resident=6 - len(operands))
+            spec = specs.Lines(mode, dtype, strip, across, resident=4 if mode == "gradient" else 6)
             work = self._work(out, MAX_EXTENT, _pieces(strips, across))
         self._launch(spec, specs.LinesArguments(work, view, operands[-1].view))
 

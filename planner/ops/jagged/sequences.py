@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from math import prod
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.jagged.specs import View
 from planner import driver
 from planner.ops.rows import Array, Rows
+
+NO_BLOCKS: Final = 2**63 - 1  # the capacity in a call that has none
 
 Operation = Literal["copy", "add", "subtract", "multiply"]
 Reduction = Literal["softmax", "gradient", "sum"]
