@@ -266,13 +266,18 @@ def _vector_strides(name: str, layout: Layout, geometry: _Geometry, axis: int, s
     """For one value per row (axis -2) or column (axis -1): shared, or different along `stack`."""
     length = geometry.m if axis == -2 else geometry.n
     other = -1 if axis == -2 else -2
+    shapes = " or ".join(map(str, dict.fromkeys([(length,), (*stack, length)])))
+    if axis == -2 and length > 1 and layout.shape == (length, 1) and stack[-1:] == (length,):
+        raise InvalidProblemError(
+            f"{name} has shape {layout.shape}, which could mean one value for either each row or each "
+            f"matrix; give {shapes}"
+        )
     strides = _broadcast(layout, (*stack, length))
     if strides is not None:
         return _padded(strides, geometry, (other,))
     # Also as it would broadcast against the result: (..., 1, N) or (..., M, 1).
     strides = _broadcast(layout, (*stack, length, 1) if axis == -2 else (*stack, 1, length))
     if strides is None:
-        shapes = " or ".join(map(str, dict.fromkeys([(length,), (*stack, length)])))
         raise InvalidProblemError(f"{name} has shape {layout.shape}; it must be {shapes}")
     return _padded(strides, geometry)
 

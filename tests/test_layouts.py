@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import planner
@@ -85,5 +85,6 @@ def test_any_batch_layout_gives_numpys_product(data):
 
     a, b, out = array(m, k, full=True), array(k, n), array(m, n, full=True)
     c, bias, row_scale = array(m, n), array(n), array(m)
+    assume(row_scale.shape != (m, 1) or m == 1)  # refused, as it could also mean one value for each row
     planner.matmul(a, b, c=c, bias=bias, row_scale=row_scale, out=out, backend="host")
     np.testing.assert_array_equal(out, a @ b * row_scale[..., None] + c + bias[..., None, :])

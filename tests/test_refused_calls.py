@@ -47,6 +47,10 @@ DENSE = {
     "complex alpha": ({"alpha": 1j}, "alpha"),
     "beta array": ({"c": ones(4, 8), "beta": ones(8)}, "beta"),
     "row_scale length": ({"row_scale": ones(8)}, r"row_scale has shape \(8,\).*\(4,\)"),
+    "row_scale for rows or for batches": (
+        {"a": ones(4, 4, 6), "row_scale": ones(4, 1), "out": None},
+        r"row_scale has shape \(4, 1\).*either.*\(4,\) or \(4, 4\)",
+    ),
     "activation": ({"activation": "tanh"}, "activation is 'tanh'.*relu"),
     "callable activation": ({"activation": np.tanh}, "activation"),
     "odd gate": ({"b": ones(6, 7), "activation": "swiglu", "out": None}, "even"),
