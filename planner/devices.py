@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Final, NamedTuple
 
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF
@@ -57,12 +58,12 @@ class Device:
             return self.rates.float64
         return self.rates.tf32 if precision == "tf32" else self.rates.float32
 
-    def limited_to(self, max_sms: int | None) -> Device:
+    def limited_to(self, max_sms: object) -> Device:
         if max_sms is None:
             return self
-        if isinstance(max_sms, bool) or not isinstance(max_sms, int) or max_sms < 1:
+        if isinstance(max_sms, bool) or not isinstance(max_sms, Integral) or max_sms < 1:
             raise InvalidProblemError(f"max_sms is {max_sms!r}; give a positive integer, or None for all")
-        sms = min(max_sms, self.sms)
+        sms = min(int(max_sms), self.sms)
         return replace(self, sms=sms, rates=self.rates.times(sms / self.sms))
 
 

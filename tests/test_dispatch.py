@@ -147,3 +147,7 @@ def test_a_model_that_holds_a_plan_can_be_copied():
 def test_the_ozaki_class_is_not_taken_for_its_options():
     with pytest.raises(planner.InvalidProblemError, match=r"planner.Ozaki\(...\)"):
         planner.matmul(SQUARE, SQUARE, backend=planner.Ozaki)
+
+
+def test_max_sms_may_be_a_numpy_integer():
+    assert "(100 of 132 SMs)" in planner.plan(SQUARE, SQUARE, target="h100", max_sms=np.int64(100)).explain()
