@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from planner import devices
 from planner.errors import InvalidProblemError, PlannerError, UnsupportedError
 
 _OLDEST_CUDA = 12
-_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_PCI_DEVICES = "/sys/bus/pci/devices"
 
 
 @cache
@@ -62,6 +60,8 @@ def _no_cuda(fault: str, remedy: str) -> int:
         )
     # Only a warning: a container sees the GPUs on the bus even if it was meant to have none.
     if _gpu_is_on_the_bus():
+        import logging  # too slow for `import planner`
+
         logging.getLogger("planner").warning(
             "this machine has an NVIDIA GPU but no driver for it, so products run on the host: install the "
             "NVIDIA driver or, in a container, pass the GPU in"
@@ -74,7 +74,9 @@ def _kernel_driver_is_loaded() -> bool:
 
 
 def _gpu_is_on_the_bus() -> bool:
-    for device in _PCI_DEVICES.glob("*"):
+    from pathlib import Path  # too slow for `import planner`
+
+    for device in Path(_PCI_DEVICES).glob("*"):
         with suppress(OSError):
             vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
             if vendor.startswith("0x10de") and kind.startswith("0x03"):  # NVIDIA, a display controller

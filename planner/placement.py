@@ -13,7 +13,6 @@ from planner.calls import Options
 from planner.chooser import Choice
 from planner.errors import UnsupportedError
 from planner.layouts import Layout
-from planner.tuning import records
 from planner.validation import Checked, check
 
 _UPLOAD_NOTE = "copies the NumPy arrays to the GPU and the result back"
@@ -81,6 +80,8 @@ def _why_no_gpu(checked: Checked, options: Options, host: Choice) -> str | None:
 def _on_gpu(
     checked: Checked, options: Options, device: devices.Device, backends: Sequence[Backend]
 ) -> Choice:
+    from planner.tuning import records  # too slow for `import planner`
+
     if checked.call.library is not NUMPY:
         return records.recalled(chooser.choose(checked.problem, device, backends), options.backend)
     problem = uploaded(checked, options).problem

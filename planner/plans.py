@@ -19,6 +19,7 @@ from planner.problem import Form, Problem
 from planner.validation import Checked, check
 
 _TRIES_AT_A_SHORTCUT = 4  # a first call may be misaligned, or pass one array twice
+_INTERNAL = ("problem", "candidate", "candidates", "with_candidate")
 
 
 class _Numbers(NamedTuple):
@@ -110,6 +111,9 @@ class Plan:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Plan:
         return self  # it is immutable, and a model that holds one must stay copyable
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name not in _INTERNAL]
 
     def __repr__(self) -> str:
         return f"<Plan {self.backend} {self._candidate.config}: {explanation.headline(self.problem)}>"

@@ -65,13 +65,18 @@ def _has_own_dispatch(tensor: Any) -> bool:
 def torch_is_watching() -> bool:
     """Whether torch.compile is tracing or autocast is on: a quick test to make before `needs_torch`."""
     torch = sys.modules.get("torch")
-    return torch is not None and (torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled())
+    if torch is None:
+        return False
+    try:
+        return torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled()
+    except AttributeError:  # another thread is still importing it, as TVM-FFI does on loading a first kernel
+        return False
 
 
 def needs_torch(*values: Any) -> bool:
     """Whether a call on these arrays, or lists of them, needs PyTorch's autograd, autocast or tracing."""
     torch = sys.modules.get("torch")
-    if torch is None:
+    if torch is None or not hasattr(torch, "Tensor"):
         return False
     for value in values:
         if isinstance(value, (list, tuple)):

@@ -207,7 +207,7 @@ def _origin(rows: Rows) -> str:
 
 def is_tensor(array: Array) -> bool:
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+    return torch is not None and isinstance(array, getattr(torch, "Tensor", ()))
 
 
 def holds_foreign_inputs(function: Callable[_Parameters, Array]) -> Callable[_Parameters, Array]:

@@ -17,7 +17,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from planner import devices, driver
+from dsl_kernels import jit
+from planner import __version__, devices, driver
 from planner.chooser import Choice
 from planner.devices import Device
 from planner.problem import FULL_ALIGNMENT, OPERANDS, Form, Operand, Problem
@@ -26,7 +27,7 @@ logger = logging.getLogger("planner.tuning")
 
 FORMAT: Final = 1
 
-_DISTRIBUTIONS: Final = ("gemm-planner", "nvidia-cutlass-dsl", "nvidia-cublas", "nvidia-cublas-cu12")
+_DISTRIBUTIONS: Final = ("nvidia-cutlass-dsl", "nvidia-cublas", "nvidia-cublas-cu12")
 _SIZE_BITS: Final = 4  # Eight buckets to a doubling: wider ones would mix different numbers of waves.
 
 
@@ -46,8 +47,6 @@ class Record(NamedTuple):
 
 
 def directory() -> Path:
-    from dsl_kernels import jit  # Too slow for `import planner`.
-
     return jit.cache_directory() / "tuning"
 
 
@@ -142,7 +141,7 @@ def bucket_of(problem: Problem) -> str:
 def versions() -> dict[str, str]:
     from importlib import metadata
 
-    found = {}
+    found = {"gemm-planner": __version__}  # A copy that is only on the path has no metadata.
     for name in _DISTRIBUTIONS:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
