@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 
@@ -134,6 +135,23 @@ def test_compiled_call_writes_to_out():
         lambda: planner.matmul(a, a, c=out, alpha=2, out=out), fullgraph=True, backend="aot_eager"
     )()
     assert (out == 6).all()
+
+
+def test_scales_for_each_group_compile_once_for_every_row_count():
+    def gradient(product, rows):
+        a, b, alpha = leaves("cpu", torch.float32, a=(rows, 3), b=(2, 3, 4), alpha=(2, 4)).values()
+        return torch.autograd.grad(product(a, b, np.array([1, 5, 8]), alpha=alpha).sum(), a)[0]
+
+    compiled = torch.compile(planner.grouped_matmul, fullgraph=True, dynamic=True, backend="aot_eager")
+    gradient(compiled, 9)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(gradient(compiled, 11), gradient(planner.grouped_matmul, 11))
+
+
+def test_boundaries_in_a_reversed_numpy_view():
+    a, b = leaves("cpu", torch.float64, a=(4, 3), b=(2, 3, 5)).values()
+    out = planner.grouped_matmul(a, b, np.array([4, 1, 0])[::-1])
+    assert_close(out, torch.cat([a[:1] @ b[0], a[1:] @ b[1]]), torch.float64)
 
 
 def test_operators_describe_their_results_truly():

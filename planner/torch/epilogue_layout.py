@@ -94,7 +94,9 @@ class EpilogueLayout:
         if stacked.shape[0] <= 1:
             return stacked.sum(0)  # with no groups, zeros
         owners = self._groups[1].clamp(0, stacked.shape[0] - 1).long()
-        return torch.take_along_dim(stacked, owners.unsqueeze(0), dim=0)[0]
+        shape = torch.broadcast_shapes(stacked.shape[1:], owners.shape)
+        # With take_along_dim, torch.compile would compile again for every T.
+        return stacked.expand(-1, *shape).gather(0, owners.expand(1, *shape))[0]
 
     def collect(self, grad: Tensor, shape: Any, axis: int) -> Tensor:
         """The gradient of a vector of this shape, given that of its spread values."""

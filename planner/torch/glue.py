@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +42,10 @@ def as_tensor(boundaries: Any) -> Tensor | None:
         return boundaries
     if isinstance(boundaries, (list, tuple, range)):
         return torch.tensor(boundaries, device="cpu", dtype=None if len(boundaries) else torch.int64)
+    if isinstance(boundaries, np.ndarray):  # unlike DLPack, torch.compile can trace this
+        return torch.from_numpy(boundaries.copy())
+    if any(stride < 0 for stride in getattr(boundaries, "strides", ())):
+        boundaries = boundaries.copy()  # PyTorch aborts the process on a reversed view
     return torch.from_dlpack(boundaries).clone()  # the backward pass reads them later
 
 
