@@ -70,9 +70,7 @@ def _without_unused(spec: GemmSpec, arguments: Arguments) -> Arguments:
         "row_scale": epilogue.row_scale,
     }
     arrays: dict[str, Any] = {name: None for name, wanted in used.items() if not wanted}
-    numbers: dict[str, Any] = arrays | (
-        dict.fromkeys(("has_start", "offsets_stride")) if spec.form == "dense" else {}
-    )
+    numbers: dict[str, Any] = arrays | ({"has_start": None} if spec.form == "dense" else {})
     arrays |= {"groups": None} if spec.form == "dense" else {}
     arrays |= {} if spec.gather else {"index": None}
     return arguments._replace(geometry=arguments.geometry._replace(**numbers), **arrays)
@@ -147,7 +145,5 @@ def make_scheduler(spec: GemmSpec, arguments: Arguments, block: Block, balance: 
     m, n, k = Int32(geometry.m), Int32(geometry.n), Int32(geometry.k)
     if spec.form == "dense":
         return PersistentScheduler(block, m, n, k, groups, splits, band)
-    boundaries = Boundaries(
-        arguments.groups, spec.wide_offsets, geometry.offsets_stride, Int32(geometry.has_start)
-    )
+    boundaries = Boundaries(arguments.groups, spec.wide_offsets, Int32(geometry.has_start))
     return GroupedScheduler(block, spec.form[-1], m, n, k, groups, splits, band, boundaries, balance)

@@ -39,7 +39,7 @@ def join(size: int, elements: Sequence[Any]) -> Chunk:
     return tuple(elements)
 
 
-def store(address: Int64, chunk: Chunk, enabled: Boolean | bool = True) -> None:
+def store(address: Int64, chunk: Sequence[Any], enabled: Boolean | bool = True) -> None:
     """Write a chunk, or its first one or two words, to an address that is a multiple of their size."""
     words = ptx.operands(2, len(chunk))
     kind, words = (f"v{len(chunk)}.b32", f"{{{words}}}") if len(chunk) > 1 else ("b32", words)

@@ -17,6 +17,18 @@ ITEMSIZE: Final = {
     "complex128": 16,
 }
 
+# As tensor-core instructions spell them.
+PTX_NAME: Final = {
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "int8": "s8",
+    "uint8": "u8",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "tf32",
+    "int32": "s32",
+}
+
 FP8: Final = frozenset({"float8_e4m3fn", "float8_e5m2"})
 HALF: Final = frozenset({"float16", "bfloat16"})
 FLOATS: Final = FP8 | HALF | {"float32", "float64"}

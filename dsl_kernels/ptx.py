@@ -76,6 +76,11 @@ def store_bits(size: int, address: Int64, bits: Any, enabled: Boolean | bool = T
     asm(f"@$2 st.global.b{size * 8} [$0], $1;", inputs=[address, bits, Boolean(enabled)])
 
 
+def load_shared_bits(size: int, address: Int32) -> Any:
+    """`size` bytes of shared memory, zero-extended to Int32 (Int64 for 8)."""
+    return asm(f"ld.shared.u{size * 8} $0, [$1];", [Int64 if size == 8 else Int32], [address])[0]
+
+
 def target_capability() -> int:
     """The compute capability being compiled for, as 80, 90 and so on."""
     arch = BaseDSL._get_dsl().get_arch_enum()

@@ -133,7 +133,6 @@ class Geometry(NamedTuple):
     band: int = 8  # See schedulers.raster.
     splits: int = 1  # Part s of batch entry g goes to `out`'s entry s * batches + g.
     has_start: int = 0  # 1 for CSR offsets, 0 for ends.
-    offsets_stride: int = 1
 
 
 class ListRecord:

@@ -19,13 +19,11 @@ from schedulers.warp import LANES, from_lane_below, load_or, prefetch, scan
 
 
 class Boundaries(NamedTuple):
-    """Group boundaries in global memory. They act as their running maximum, clipped to the axis."""
+    """An array of group boundaries on the GPU. They act as their running maximum, clipped to the axis."""
 
     address: Int64
     wide: bool
     """Whether they are int64 and not int32. A Python constant."""
-    stride: Int64
-    """In elements."""
     has_start: Int32
     """1 for G + 1 offsets, 0 for G ends."""
 
@@ -66,9 +64,9 @@ class GroupedScheduler:
 
     def _boundary(self, segment: Int32) -> tuple[Int64, cutlass.Boolean]:
         """The address of a segment's end, and whether one is stored."""
-        address, wide, stride, has_start = self.boundaries
+        address, wide, has_start = self.boundaries
         entry = segment - 1 + has_start
-        return address + Int64(entry) * (stride * (8 if wide else 4)), (entry >= 0) & (segment <= self.groups)
+        return address + Int64(entry) * (8 if wide else 4), (entry >= 0) & (segment <= self.groups)
 
     def _segment_end(self, segment: Int32) -> Int32:
         kind = Int64 if self.boundaries.wide else Int32

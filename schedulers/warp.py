@@ -1,6 +1,7 @@
-"""Warp-wide scans, and the loads that feed them."""
+"""Warp-wide scans and reductions, and the loads that feed them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute, select_
 from cutlass._mlir.dialects import llvm
@@ -14,6 +15,13 @@ def scan(value: Int32, combine: Callable[[Int32, Int32], Int32]) -> Int32:
     for distance in (1, 2, 4, 8, 16):
         below = cute.arch.shuffle_sync_up(value, distance)
         value = Int32(select_(lane >= distance, combine(value, below), value))
+    return value
+
+
+def over_lanes(value: Any, combine: Callable[[Any, Any], Any], distances: Iterable[int]) -> Any:
+    """A butterfly: each lane's value combined with that of the lane `distance` away, for each in turn."""
+    for distance in distances:
+        value = combine(value, type(value)(cute.arch.shuffle_sync_bfly(value, distance)))
     return value
 
 

@@ -8,8 +8,9 @@ from cutlass import Float32, cute
 from dsl_kernels import ptx
 from dsl_kernels.spec import GATES
 
+GELU_CUBIC = 0.044715
 _TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
-_TANH_CUBIC = _TANH_LINEAR * 0.044715
+_TANH_CUBIC = _TANH_LINEAR * GELU_CUBIC
 
 
 def activate(name: str | None, *halves: Any) -> Any:

@@ -8,11 +8,10 @@ from typing import Any, Final
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 
 from dsl_kernels import ptx
-from dsl_kernels.elements import FP8, HALF, INTEGER_RANGE, ITEMSIZE
+from dsl_kernels.elements import FP8, HALF, INTEGER_RANGE, ITEMSIZE, PTX_NAME
 
 NUMBER: Final = {"float32": Float32, "float64": Float64, "int32": Int32, "int64": Int64}
 
-_PTX_HALF: Final = {"float16": "f16", "bfloat16": "bf16"}
 # Mantissa bits, the least normal exponent and the largest finite value.
 _FP8_FORMAT: Final = {"float8_e4m3fn": (3, -6, 448.0), "float8_e5m2": (2, -14, 57344.0)}
 _FP8_NAN: Final = 0x7F
@@ -60,7 +59,7 @@ def encode(dtype: str, value: Any) -> Any:
 def encode_pair(dtype: str, low: Any, high: Any) -> Int32:
     """Two neighbouring elements of one or two bytes each."""
     if dtype in HALF:
-        return ptx.compute(f"cvt.rn.{_PTX_HALF[dtype]}x2.f32", Int32, _narrow(high), _narrow(low))
+        return ptx.compute(f"cvt.rn.{PTX_NAME[dtype]}x2.f32", Int32, _narrow(high), _narrow(low))
     return ptx.compute("prmt.b32", Int32, encode(dtype, low), encode(dtype, high), 0x0040)
 
 
@@ -87,7 +86,7 @@ def _narrow(value: Any) -> Float32:
 def _to_integer(dtype: str, value: Any) -> Int32:
     if isinstance(value, Int32):
         return value
-    kind = {"int8": "s8", "uint8": "u8", "int32": "s32"}[dtype]
+    kind = PTX_NAME[dtype]
     if isinstance(value, Int64):
         return ptx.compute(f"cvt.sat.{kind}.s64", Int32, value)
     rounded = ptx.compute(f"cvt.rni.{kind}.f{value.width}", Int32, value)

@@ -102,7 +102,7 @@ class StagedStore:
     ) -> None:
         size = self.box.itemsize
         sources = [shared + self._swizzled(line, place * size) for line in lines]
-        elements = [ptx.asm(f"ld.shared.u{8 * size} $0, [$1];", [Int32], [source])[0] for source in sources]
+        elements = [ptx.load_shared_bits(size, source) for source in sources]
         for line, bits in zip(lines, elements, strict=True):
             ptx.store_bits(size, first + line * step, bits, line < end)
 

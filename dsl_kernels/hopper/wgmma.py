@@ -5,19 +5,10 @@ from typing import Any, Final
 from cutlass import Boolean, Int32
 
 from dsl_kernels import ptx
-from dsl_kernels.elements import BYTE_INTEGERS, HALF
+from dsl_kernels.elements import BYTE_INTEGERS, HALF, PTX_NAME
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, Side
 from dsl_kernels.spec import GemmSpec
 
-_TYPES: Final = {
-    "float16": "f16",
-    "bfloat16": "bf16",
-    "float8_e4m3fn": "e4m3",
-    "float8_e5m2": "e5m2",
-    "int8": "s8",
-    "uint8": "u8",
-    "float32": "tf32",
-}
 STEPS: Final = 4  # An instruction is 32 bytes deep.
 
 # A matrix descriptor counts in 16 bytes. Its low word has the address and the step between blocks of 64
@@ -48,7 +39,7 @@ def multiply(
     """Start `sums` (+)= 64 rows of a times `2 * len(sums)` columns of b, over the first steps of a stage."""
     integer = spec.a.dtype in BYTE_INTEGERS
     shape = f"m{MMA_ROWS}n{2 * len(sums)}k{sides[0].depth // STEPS}"
-    types = f"{'s32' if integer else 'f32'}.{_TYPES[spec.a.dtype]}.{_TYPES[spec.b.dtype]}"
+    types = f"{'s32' if integer else 'f32'}.{PTX_NAME[spec.a.dtype]}.{PTX_NAME[spec.b.dtype]}"
     modifiers = "" if integer else ", 1, 1"
     if spec.a.dtype in HALF:
         modifiers += "".join(f", {int(not side.k_major)}" for side in sides)

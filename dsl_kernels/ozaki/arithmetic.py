@@ -73,13 +73,3 @@ def key_of(x: Float64) -> Uint32:
 def log_below(x: Any) -> Int32:
     """See `constants.LOG_BITS`."""
     return Int32(high_word(Float64(x)) >> (20 - LOG_BITS)) - (1023 << LOG_BITS)
-
-
-def pack_bytes(values: Sequence[Int32]) -> list[Int32]:
-    """The low bytes of the values, four to a word."""
-
-    def merge(words: Sequence[Int32], selector: int) -> list[Int32]:
-        pairs = zip(words[::2], words[1::2], strict=True)
-        return [ptx.compute("prmt.b32", Int32, low, high, selector) for low, high in pairs]
-
-    return merge(merge(values, 0x0040), 0x5410)

@@ -4,7 +4,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Float64, Int32, Int64, cute
 
-from dsl_kernels import ptx
+from dsl_kernels import chunks, ptx
 from dsl_kernels.ozaki import tiles
 from dsl_kernels.ozaki.arithmetic import key_of, largest, log_below
 from dsl_kernels.ozaki.constants import KEY_BITS, LARGEST_OVERLAP, LOG_BITS, SMALLEST_MAGNITUDE
@@ -32,8 +32,8 @@ def _split(spec: cutlass.Constexpr, side: Side, planes: Planes, abreast: Int64) 
     top = thread.record(side.records, "top")
     halves = [_magnitude(value, top) for value in thread.values(spec.is_complex)]
     words = [halves[index] | (halves[index + 1] << 16) for index in range(0, tiles.TERMS, 2)]
-    tiles.store_words(thread.destination(planes), words[:4])
-    tiles.store_words(thread.destination(planes) + planes.plane_step, words[4:])
+    chunks.store(thread.destination(planes), words[:4])
+    chunks.store(thread.destination(planes) + planes.plane_step, words[4:])
 
 
 @cute.jit

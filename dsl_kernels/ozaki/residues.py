@@ -8,7 +8,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Float32, Float64, Int32, Int64, Uint32, cute
 
-from dsl_kernels import ptx
+from dsl_kernels import chunks, ptx
 from dsl_kernels.ozaki import finish, tiles
 from dsl_kernels.ozaki.arithmetic import (
     ROUNDER,
@@ -16,7 +16,6 @@ from dsl_kernels.ozaki.arithmetic import (
     factors_of,
     fma,
     from_words,
-    pack_bytes,
     scaled,
     subtract,
 )
@@ -127,7 +126,7 @@ def _reduced(x: Int32, modulus: int) -> Int32:
 
 def _store_planes(values: list[list[list[Int32]]], modulus: int, address: Int64, step: Int64) -> None:
     if modulus == 256:
-        tiles.store_words(address, pack_bytes([real[0] for (real,) in values]))
+        chunks.store(address, chunks.join(1, [real[0] for (real,) in values]))
         return
     planes = [[_congruent(value[0], 1, modulus, 2**19 // modulus * modulus) for value in values]]
     if len(values[0]) == 2:
@@ -136,7 +135,7 @@ def _store_planes(values: list[list[list[Int32]]], modulus: int, address: Int64,
             for unit in (imaginary_unit(modulus), -imaginary_unit(modulus))
         ]
     for index, plane in enumerate(planes):
-        tiles.store_words(address + step * index, pack_bytes([_reduced(x, modulus) for x in plane]))
+        chunks.store(address + step * index, chunks.join(1, [_reduced(x, modulus) for x in plane]))
 
 
 @cute.kernel

@@ -7,7 +7,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Boolean, Float64, Int32, Int64, cute
 
-from dsl_kernels import ptx
+from dsl_kernels import chunks, ptx
 from dsl_kernels.ozaki import finish, tiles
 from dsl_kernels.ozaki.arithmetic import (
     add,
@@ -15,7 +15,6 @@ from dsl_kernels.ozaki.arithmetic import (
     largest,
     ldexp,
     multiply,
-    pack_bytes,
     scaled,
     subtract,
 )
@@ -80,7 +79,7 @@ def _find_exponents(side: Side, rule: Rule) -> None:
         for start in cutlass.range(lane, ptx.select(searches, Int32(source.k), 0), TILE, unroll=1):
             rests = _rests(_terms(source, first, Int64(start)), exponents, index, rule)
             peak = largest([peak, *[rest.bitcast(Int64) & Int64(_MAGNITUDE) for rest in rests]])
-        exponent += _top(tiles.across(LANES, peak, tiles.larger), rule) + 1 - Int32(rule.width)
+        exponent += _top(tiles.across_row(peak, tiles.larger), rule) + 1 - Int32(rule.width)
         ptx.store_bits(4, exponents + Int64(index) * 4, exponent, inside & (lane == 0))
         cute.arch.sync_warp()  # The row's other threads read it back.
 
@@ -119,8 +118,8 @@ def _split(side: Side, planes: Planes, abreast: Int64, rule: Rule) -> None:
     for index in cutlass.range(Int32(rule.slices), unroll=1):
         exponent = ptx.load_bits(4, exponents + Int64(index) * 4, inside)
         digits, rests = _peel(rests, before - exponent, rule)
-        words = pack_bytes([ptx.compute("cvt.rzi.s32.f64", Int32, digit) for digit in digits])
-        tiles.store_words(first + Int64(index) * planes.plane_step, words)
+        words = chunks.join(1, [ptx.compute("cvt.rzi.s32.f64", Int32, digit) for digit in digits])
+        chunks.store(first + Int64(index) * planes.plane_step, words)
         before = exponent
 
 

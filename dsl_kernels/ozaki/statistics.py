@@ -11,7 +11,7 @@ import cutlass
 from cuda.bindings.driver import CUstream
 from cutlass import Int32, Int64, Uint32, cute
 
-from dsl_kernels import ptx
+from dsl_kernels import chunks, ptx
 from dsl_kernels.ozaki import tiles
 from dsl_kernels.ozaki.arithmetic import key_of, largest, log_below, smaller
 from dsl_kernels.ozaki.constants import (
@@ -103,9 +103,7 @@ def _sum_segments(is_complex: cutlass.Constexpr, source: Source, segments: Int64
         ]
         rank = Int32(peak >> KEY_BITS) * 2 + Int32(peak > Uint32(INFINITE_KEY))
         first = (rank << _COUNT_BITS) + Int32(nonzeros)
-        tiles.store_words(
-            address, [first, Int32(logs), Int32(ones), Int32(_shifted_up(squares, SQUARE_DROP))]
-        )
+        chunks.store(address, [first, Int32(logs), Int32(ones), Int32(_shifted_up(squares, SQUARE_DROP))])
 
 
 def _shifted_up(x: Int64, bits: Any) -> Int64:
@@ -124,7 +122,7 @@ def _merge_segments(source: Source, records: Records, segments: Int64, summary: 
     rank = Int32(0)
     for segment in cutlass.range(lane, count, LANES, unroll=4):
         rank = largest([rank, ptx.load_bits(4, first + Int64(segment) * SEGMENT_BYTES) >> _COUNT_BITS])
-    rank = tiles.across(LANES, rank, tiles.larger)
+    rank = tiles.across_row(rank, tiles.larger)
     top = rank >> 1
 
     nonzeros, logs, ones, squares = Int64(0), Int64(0), Int64(0), Int64(0)
@@ -136,7 +134,7 @@ def _merge_segments(source: Source, records: Records, segments: Int64, summary: 
         ones += _shifted_up(Int64(words[2]), smaller(gap, 32))
         squares += _shifted_up(Int64(words[3]) & Int64(0xFFFFFFFF), smaller(2 * gap, 32))
     nonzeros, logs, ones, squares = [
-        tiles.across(LANES, total, operator.add) for total in (nonzeros, logs, ones, squares)
+        tiles.across_row(total, operator.add) for total in (nonzeros, logs, ones, squares)
     ]
 
     one_norm = log_below(ones) + (1 + LOG_SLACK - (NORM_BITS << LOG_BITS))

@@ -9,6 +9,7 @@ from dsl_kernels import ptx
 from dsl_kernels.ozaki.arithmetic import largest
 from dsl_kernels.ozaki.constants import TILE
 from dsl_kernels.ozaki.specs import RECORD_FIELDS, Planes, Records, Source
+from schedulers.warp import over_lanes
 
 THREADS = 256
 LANES = 8  # Threads that share an operand's row. Each takes every LANES-th term.
@@ -68,10 +69,6 @@ def load_words(address: Int64, count: int) -> list[Int32]:
     )
 
 
-def store_words(address: Int64, words: Sequence[Any]) -> None:
-    ptx.asm("st.global.v4.b32 [$0], {$1, $2, $3, $4};", inputs=[address, *words])
-
-
 def record_address(records: Records, field: str, entry: Int64, row: Int64) -> Int64:
     return (
         records.address
@@ -85,11 +82,9 @@ def load_record(records: Records, field: str, entry: Int64, row: Int64, enabled:
     return ptx.load_bits(4, record_address(records, field, entry, row), enabled)
 
 
-def across(lanes: int, value: Any, combine: Any) -> Any:
-    """`value` combined over each run of `lanes` threads."""
-    for step in range(lanes.bit_length() - 1):
-        value = combine(value, type(value)(cute.arch.shuffle_sync_bfly(value, 1 << step)))
-    return value
+def across_row(value: Any, combine: Any) -> Any:
+    """`value` combined over the LANES threads that share a row."""
+    return over_lanes(value, combine, [1 << step for step in range(LANES.bit_length() - 1)])
 
 
 def larger(a: Any, b: Any) -> Any:

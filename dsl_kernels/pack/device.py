@@ -1,6 +1,6 @@
 """The copy kernels. A thread moves 16-byte chunks, and the copy is a run of whole chunks."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cuda.bindings.driver import CUstream
@@ -126,7 +126,8 @@ def _drain_square(
     pitch, place = copy.pitch, position // per_chunk + chunk
     for row in rows:
         top = square + chunk * per_chunk * SIDE_BYTES + ((row * size) ^ (chunk * CHUNK_BYTES))
-        words = chunks.join(size, [_load_shared(size, top + at * SIDE_BYTES) for at in range(per_chunk)])
+        column = [ptx.load_shared_bits(size, top + at * SIDE_BYTES) for at in range(per_chunk)]
+        words = chunks.join(size, column)
         index = (Int64(batch) * Int64(source.lines) + Int64(line + row)) * Int64(pitch) + Int64(place)
         chunks.store(copy.address + index * CHUNK_BYTES, words, (line + row < source.lines) & (place < pitch))
 
@@ -166,7 +167,3 @@ def _gather_unless(
     if not done:
         words = chunks.gather(size, address, step, count)
     return words
-
-
-def _load_shared(size: int, address: Int32) -> Any:
-    return ptx.asm(f"ld.shared.u{size * 8} $0, [$1];", [Int64 if size == 8 else Int32], [address])[0]

@@ -6,11 +6,9 @@ from typing import Any
 from cutlass import Float32, Float64, Int32
 
 from dsl_kernels import ptx
-from dsl_kernels.elements import FP8
+from dsl_kernels.elements import FP8, PTX_NAME
 from dsl_kernels.portable.reader import A_ORDER, B_ORDER, Fragment
 from dsl_kernels.spec import GemmSpec
-
-_PTX_TYPE = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
 
 
 def multiply(
@@ -41,10 +39,10 @@ def _outer_product(
 def _mma(spec: GemmSpec, four: Fragment, a: Fragment, b: Fragment) -> Fragment:
     if spec.epilogue.accumulator == "int32":
         return _issue(
-            f"m16n8k32.row.col.s32.{_PTX_TYPE[spec.a.dtype]}.{_PTX_TYPE[spec.b.dtype]}.s32", four, a, b
+            f"m16n8k32.row.col.s32.{PTX_NAME[spec.a.dtype]}.{PTX_NAME[spec.b.dtype]}.s32", four, a, b
         )
     if spec.epilogue.accumulator == "float32":
-        kind = "tf32" if spec.a.dtype == "float32" else _PTX_TYPE.get(spec.a.dtype, "f16")
+        kind = PTX_NAME["float16" if spec.a.dtype in FP8 else spec.a.dtype]
         return _issue(f"m16n8k{8 if kind == 'tf32' else 16}.row.col.f32.{kind}.{kind}.f32", four, a, b)
     if ptx.target_capability() >= 90:
         return _issue("m16n8k8.row.col.f64.f64.f64.f64", four, a, b)

@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from dsl_kernels.epilogue.activations import activate
+from dsl_kernels.epilogue.activations import GELU_CUBIC, activate
 from dsl_kernels.ptx import select
 from dsl_kernels.rows.memory import Strip, Value, read, write
 from dsl_kernels.rows.specs import (
@@ -21,8 +21,6 @@ from dsl_kernels.rows.threads import launch_threads, row_and_strip, thread_numbe
 from dsl_kernels.spec import GATES
 from schedulers.warp import LANES
 
-_CUBIC = 0.044715
-
 
 def _value_and_slope(activation: str | None, z: Value) -> tuple[Value, Value]:
     kind = type(z)
@@ -36,7 +34,8 @@ def _value_and_slope(activation: str | None, z: Value) -> tuple[Value, Value]:
     inner, inner_slope = z, kind(1)
     if activation == "gelu_tanh":  # (1 + tanh(u)) / 2 is the logistic function of 2u
         scale = kind(math.sqrt(8 / math.pi))
-        inner, inner_slope = scale * z * (1 + kind(_CUBIC) * z * z), scale * (1 + kind(3 * _CUBIC) * z * z)
+        inner = scale * z * (1 + kind(GELU_CUBIC) * z * z)
+        inner_slope = scale * (1 + kind(3 * GELU_CUBIC) * z * z)
     share = kind(1) / (1 + cute.math.exp(-inner))
     return z * share, share + z * share * (1 - share) * inner_slope
 

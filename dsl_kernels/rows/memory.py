@@ -10,13 +10,13 @@ from typing import Any
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 
 from dsl_kernels.elements import HALF, ITEMSIZE
-from dsl_kernels.ptx import asm, compute, operands, select
+from dsl_kernels.epilogue.numbers import encode_pair
+from dsl_kernels.ptx import asm, operands, select
 from dsl_kernels.rows.specs import Indices, Matrix
 
 Value = Any  # a scalar of the DSL
 
 _WORDS = {"int64": Int64, "float32": Float32, "float64": Float64}
-_HALF_NAMES = {"float16": "f16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,8 @@ class Strip:
     def store(self, address: Int64, values: Sequence[Value], wanted: Boolean) -> None:
         words = [self.value_type(value) for value in values]
         if self.dtype in HALF:
-            pack = f"cvt.rn.{_HALF_NAMES[self.dtype]}x2.f32"
             pairs = zip(words[::2], words[1::2] or words, strict=True)
-            words = [compute(pack, Int32, high, low) for low, high in pairs]
+            words = [encode_pair(self.dtype, low, high) for low, high in pairs]
         self.store_words(address, words, wanted)
 
 

@@ -1,5 +1,6 @@
 """How the row kernels lay work over threads, and how threads combine values."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ from cutlass import Int32, Int64, Uint64, cute
 
 from dsl_kernels.ptx import select
 from dsl_kernels.rows.memory import Value
-from schedulers.warp import LANES, scan
+from schedulers.warp import LANES, over_lanes, scan
 
 THREADS = 256
 _RESIDENT_BLOCKS = 3  # Left to itself the assembler saves registers by waiting for each load in turn.
@@ -37,9 +38,7 @@ def row_and_strip(strips: Value) -> tuple[Int64, Int64]:
 
 
 def warp_sum(value: Value) -> Value:
-    for distance in (16, 8, 4, 2, 1):
-        value = value + cute.arch.shuffle_sync_bfly(value, distance)
-    return value
+    return over_lanes(value, operator.add, (16, 8, 4, 2, 1))
 
 
 def shared_integers(*shape: int) -> cute.Tensor:

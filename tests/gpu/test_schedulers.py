@@ -23,7 +23,7 @@ def check(expected, kind, sizes, table=None, clusters=7, block=BLOCK, **geometry
     arena = Arena(1 << 25 if table is not None and table.size > 10_000 else 1 << 21)
     visits = arena.empty(expected.shape, np.int32)
     if table is not None:
-        table = arena.put(table, [geometry["offsets_stride"]] if table.ndim == 1 else None)
+        table = arena.put(table)
     spec = VisitSpec(kind, block, **RAGGED.get(kind, {}))
     launch = jit.load(jit.Kernel("tests.support.visits:launch", spec, arena.arch))
     geometry = Geometry(*sizes, clusters, Strides(), Strides(), Strides(), **geometry)
@@ -31,14 +31,14 @@ def check(expected, kind, sizes, table=None, clusters=7, block=BLOCK, **geometry
     np.testing.assert_array_equal(visits, expected)
 
 
-def check_ragged(axis, length, boundaries, has_start, splits=1, band=2, stride=1, **options):
+def check_ragged(axis, length, boundaries, has_start, splits=1, band=2, **options):
     sizes = [length if name == axis else 300 for name in "mnk"]
     block, balance = options.get("block", BLOCK), RAGGED[axis].get("balance", 0)
     expected = model.grouped(
         block, axis, *sizes, splits, band, list(map(int, boundaries)), has_start, balance
     )
     table = np.array(boundaries, np.int64 if RAGGED[axis].get("wide") else np.int32)
-    geometry = {"splits": splits, "band": band, "has_start": int(has_start), "offsets_stride": stride}
+    geometry = {"splits": splits, "band": band, "has_start": int(has_start)}
     check(expected, axis, (*sizes, len(table) - has_start), table, **options, **geometry)
 
 
@@ -67,7 +67,7 @@ def test_ragged(axis):
         has_start = trial % 2
         sizes = random.integers(0, 700, groups + has_start) * (random.random(groups + has_start) < 0.6)
         length, band = int(sizes.sum()) + 300 * (trial % 3), trial - 4
-        check_ragged(axis, length, sizes.cumsum(), has_start, 1 + trial % 3, band, stride=1 + trial % 2)
+        check_ragged(axis, length, sizes.cumsum(), has_start, 1 + trial % 3, band)
 
 
 @pytest.mark.parametrize("axis", RAGGED)

@@ -53,5 +53,5 @@ def _scheduler(spec, geometry, table):
         return PersistentScheduler(spec.block, m, n, k, groups, splits, band)
     if spec.kind == "list":
         return ListScheduler(spec.block, groups, band, table, 5)
-    boundaries = Boundaries(table, spec.wide, geometry.offsets_stride, Int32(geometry.has_start))
+    boundaries = Boundaries(table, spec.wide, Int32(geometry.has_start))
     return GroupedScheduler(spec.block, spec.kind, m, n, k, groups, splits, band, boundaries, spec.balance)
