@@ -40,13 +40,7 @@ class Kernel:
 
     entry: str  # "module:function"
     spec: Hashable  # Its repr must be complete and stable, as a frozen dataclass's is.
-    arch: str  # See `architecture`.
-
-
-def architecture(compute_capability: tuple[int, int]) -> str:
-    """The compiler's target for a GPU. Hopper's own instructions need the `a` variant."""
-    major, minor = compute_capability
-    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+    arch: str  # Such as sm_80. Hopper's own instructions need sm_90a.
 
 
 def cache_directory() -> Path:

@@ -8,9 +8,10 @@ from math import prod
 from typing import Any, Final
 
 from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ITEMSIZE
+from dsl_kernels.spec import GATES
 
 PLAIN_ACTIVATIONS: Final = ("relu", "gelu", "gelu_tanh", "silu")
-GATED_ACTIVATIONS: Final = ("swiglu", "geglu")
+GATED_ACTIVATIONS: Final = tuple(GATES)
 
 # The operands of a problem, in the order in which a runner takes their addresses.
 OPERANDS: Final = ("a", "b", "out", "c", "bias", "alpha", "row_scale")

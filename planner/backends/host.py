@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dsl_kernels.elements import INTEGER_RANGE
+from dsl_kernels.spec import GATES
 from planner import cost
 from planner.backends.base import Candidate, Runner, native_guarantee
 from planner.devices import Device
@@ -41,8 +42,6 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
     "silu": _silu,
-    "swiglu": _silu,
-    "geglu": _gelu,
 }
 
 
@@ -95,7 +94,8 @@ def _finish(problem: Problem, product: np.ndarray, views: _Views, alpha: Any, be
     if "bias" in views:
         x = x + _widened(views["bias"], dtype)
     if problem.activation:
-        activated = _ACTIVATIONS[problem.activation](x[..., : problem.out_n] if problem.gated else x)
+        activate = _ACTIVATIONS[GATES.get(problem.activation, problem.activation)]
+        activated = activate(x[..., : problem.out_n] if problem.gated else x)
         x = activated * x[..., problem.out_n :] if problem.gated else activated
     views["out"][...] = convert(x, problem.out.dtype)
 

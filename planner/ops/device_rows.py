@@ -51,7 +51,7 @@ class DeviceRows(Rows):
                 f"the row kernels need compute capability 8.0, and {facts.name} has "
                 f"{facts.capability[0]}.{facts.capability[1]}; use arrays on the host"
             )
-        self._arch = jit.architecture(facts.capability)
+        self._arch = facts.arch
         self._kernels: dict[Any, Callable[..., None]] = {}
 
     def launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from dsl_kernels import jit
 from dsl_kernels.spec import Strides
+from planner import driver
 
 GAP = 256
 
@@ -16,7 +16,7 @@ class Arena:
 
         self.host = np.full(size, 0xFF, np.uint8)
         self.device = cupy.empty(size, np.uint8)
-        self.arch = jit.architecture(divmod(int(cupy.cuda.Device().compute_capability), 10))
+        self.arch = driver.facts(cupy.cuda.Device().id).arch
         self.used = GAP
 
     def empty(self, shape, dtype, strides=None, skew=0):

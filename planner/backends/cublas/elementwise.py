@@ -10,6 +10,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from dsl_kernels.elements import COMPLEX
+from dsl_kernels.spec import GATES
 from planner import driver
 from planner.arrays.cupy_library import import_cupy, install_command
 from planner.errors import UnsupportedError
@@ -22,7 +23,6 @@ _PARAMETERS = struct.Struct("24q5q4d")  # struct Parameters
 _THREADS = 256
 _ROWS_PER_THREAD = 4
 _MAX_BLOCKS = 65535  # along one axis of the grid
-_GATES = {"swiglu": "silu", "geglu": "gelu"}
 
 
 class Extent(NamedTuple):
@@ -49,7 +49,7 @@ def epilogue_options(problem: Problem, source: str) -> tuple[str, ...]:
         "SOURCE": source,
         "OUT": problem.out.dtype,
         "MATH": problem.epilogue_dtype,
-        "ACTIVATION": _GATES.get(activation, activation),
+        "ACTIVATION": GATES.get(activation, activation),
         "C": problem.c and problem.c.dtype,
         "BIAS": problem.bias and problem.bias.dtype,
         "SCALE": not problem.unit_alpha,
