@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from planner import calls, chooser, explanation, placement
-from planner.arrays import NUMPY
+from planner.arrays import NUMPY, needs_torch, refuse_while_recording, torch_is_watching
 from planner.backends.base import Candidate, Guarantee
 from planner.calls import OUT, ROW_SCALE, A, Arguments, C, Options
 from planner.chooser import Choice
@@ -103,6 +103,8 @@ class Plan:
         if beta is None:
             beta = planned_beta
         arguments = (a, b, out, c, bias, alpha, row_scale, beta, offsets, ends)
+        if torch_is_watching() and needs_torch(*arguments):
+            refuse_while_recording()
         result = self._dispatcher.run(arguments, workspace, stream)
         if is_plain and self._tries_left and out is not None:
             self._shortcut = self._dispatcher.shortcut(arguments)

@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import planner
 import planner.torch
@@ -101,6 +102,28 @@ def test_what_cannot_be_differentiated_raises():
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         assert planner.matmul(a, a, out=out) is out
     assert (out == 2).all()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["matmul", "plan", "moe", "embedding", "embedding_bag"])
+def test_no_mode_takes_the_result_for_a_constant(name):
+    x, ids = torch.ones(2, 2), torch.tensor([[0], [1]])
+    w, plan = torch.ones(2, 2, 2), planner.plan(x, x)
+    call = {
+        "matmul": lambda x: planner.matmul(w, x),
+        "plan": lambda x: plan(x, x),
+        "moe": lambda x: planner.moe(x, w, w, ids, w[0, :, :1], activation="relu"),
+        "embedding": lambda x: planner.embedding(x, ids),
+        "embedding_bag": lambda x: planner.embedding_bag(x, ids, None),
+    }[name]
+    call(x)
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="forward-mode"):
+        call(forward_ad.make_dual(x, x))
+    if name == "plan":
+        with pytest.raises(UnsupportedError, match="in place of a plan"):
+            torch.jit.trace(call, (x,))
+    else:
+        assert torch.equal(torch.jit.trace(call, (x,))(3 * x), call(3 * x))
 
 
 @pytest.mark.parametrize(

@@ -63,14 +63,32 @@ def _has_own_dispatch(tensor: Any) -> bool:
 
 
 def torch_is_watching() -> bool:
-    """Whether torch.compile is tracing or autocast is on: a quick test to make before `needs_torch`."""
+    """Whether PyTorch is tracing, casting or carrying tangents: a quick test to make before `needs_torch`."""
     torch = sys.modules.get("torch")
     if torch is None:
         return False
     try:
-        return torch.compiler.is_dynamo_compiling() or torch._C._is_any_autocast_enabled()
+        return (
+            torch.compiler.is_dynamo_compiling()
+            or torch._C._is_any_autocast_enabled()
+            or _is_recording(torch)
+        )
     except AttributeError:  # another thread is still importing it, as TVM-FFI does on loading a first kernel
         return False
+
+
+def _is_recording(torch: Any) -> bool:
+    """Whether forward-mode differentiation or torch.jit.trace is on. No tensor's attributes show either."""
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._is_tracing()
+
+
+def refuse_while_recording() -> None:
+    """For work on tensors that PyTorch cannot see. torch.jit.trace sees an operator, and pauses inside it."""
+    if _is_recording(sys.modules["torch"]):
+        raise UnsupportedError(
+            "forward-mode differentiation or torch.jit.trace is on, and would take this call's result for a "
+            "constant; use backward mode, and trace planner.matmul in place of a plan"
+        )
 
 
 def needs_torch(*values: Any) -> bool:
@@ -88,6 +106,7 @@ def needs_torch(*values: Any) -> bool:
             or _has_own_dispatch(value)
             or (value.requires_grad and torch.is_grad_enabled())
             or torch.is_autocast_enabled(value.device.type)
+            or _is_recording(torch)
         ):
             return True
     return False

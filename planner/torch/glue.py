@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from planner.arrays import refuse_while_recording
 from planner.errors import InvalidProblemError
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -21,6 +22,7 @@ def operator(function: Callable[..., Any]) -> Any:
 
     @functools.wraps(function)
     def body(*arguments: Any) -> Any:
+        refuse_while_recording()
         with torch.no_grad(), torch._C._DisableAutocast():
             results = function(*arguments)
         # Autograd forbids writing to a result that is a view, even of a temporary.
