@@ -21,7 +21,7 @@ lint: $(VENV)/.installed-for-tests
 	$(BIN)/mypy
 
 test-gpu: $(VENV)/.installed-for-gpu-tests
-	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -n auto --maxprocesses 8 -m gpu
+	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -n auto --maxprocesses 16 --dist worksteal -m gpu
 	PLANNER_REQUIRE_GPU=1 $(BIN)/pytest -m alone tests/gpu/test_endurance.py
 
 test-install: $(VENV)/.installed-for-tests
