@@ -15,20 +15,19 @@ import numpy as np
 
 from planner import aliasing, arrays, chooser, driver, lifetimes, staging
 from planner.arrays import HOST_INDEX, Library
-from planner.backends.base import Candidate, Runner
+from planner.backends.base import WORKSPACE_ALIGNMENT, Candidate, Runner
 from planner.calls import OUT, SLOTS, C, place
 from planner.errors import InvalidProblemError, UnsupportedError, WorkspaceError
+from planner.integers import round_up
 from planner.problem import FULL_ALIGNMENT
 from planner.validation import Checked, boundaries
-
-WORKSPACE_ALIGNMENT = 256
 
 # shortcut(a, b, out, stream) runs the product and returns True, or does nothing and returns False.
 Shortcut = Callable[[Any, Any, Any, Any], bool]
 
 
 def _aligned(size: int) -> int:
-    return -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    return round_up(size, WORKSPACE_ALIGNMENT)
 
 
 def _uploads_offsets(candidate: Candidate) -> bool:

@@ -6,17 +6,19 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import product
 from math import gcd
-from typing import Any, Protocol
+from typing import Any, Final, Protocol
 
 from planner.devices import Device
 from planner.problem import OPERANDS, Operand, Problem
+
+WORKSPACE_ALIGNMENT: Final = 256  # bytes; backends also keep it between the pieces of their scratch
 
 # runner(a, b, out, c, bias, alpha_array, row_scale, offsets, workspace, alpha, beta, stream), by position.
 #
 # The first nine are addresses, 0 for what is absent; alpha and beta are numbers; stream is a raw handle.
 # For a list, the first seven, alpha and beta are tuples with one entry for each member.
 # The plan sees to it that the device is current, the result is not empty, there is at least one group, the
-# workspace is aligned to 256 bytes (it holds garbage), and `out` overlaps no input, except that `c` may be
+# workspace is aligned (it holds garbage), and `out` overlaps no input, except that `c` may be
 # exactly `out`. K may be 0. A runner may be called from several threads at once, and in a capture.
 # What it returns, unless None, is added to the plan's `last_run`: a dict of facts about this one call.
 Runner = Callable[..., "dict[str, Any] | None"]

@@ -5,9 +5,7 @@ from __future__ import annotations
 import platform
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
-from importlib import metadata
 from typing import Any
 
 from rich import box
@@ -17,6 +15,7 @@ from rich.table import Table
 from planner import driver
 from planner.bench.cases import Outcome, Result
 from planner.bench.toolkit import Toolkit
+from planner.distributions import installed_versions
 
 DISTRIBUTIONS = (
     "gemm-planner",
@@ -123,10 +122,7 @@ def suite_record(results: Sequence[Result]) -> dict[str, Any]:
 
 def machine_record(toolkit: Toolkit) -> dict[str, Any]:
     device = driver.facts(toolkit.index)
-    versions = {"python": platform.python_version()}
-    for name in DISTRIBUTIONS:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+    versions = {"python": platform.python_version(), **installed_versions(DISTRIBUTIONS)}
     hardware = {
         name: getattr(device, name) for name in ("name", "capability", "sms", "l2_bytes", "bandwidth")
     }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from dsl_kernels.portable.config import LEAST_CAPABILITY
 from planner import __version__, devices, driver
 from planner.cli import cache
+from planner.distributions import installed_versions
 from planner.errors import PlannerError
 
 
@@ -84,19 +85,8 @@ def _describe(device: devices.Device) -> str:
 
 
 def _state(library: _Library, cuda: str) -> str:
-    if version := _version(library.distributions):
-        return version
+    if versions := installed_versions(library.distributions):
+        return next(iter(versions.values()))
     if library.linux_only and sys.platform != "linux":
         return f"missing, and only for Linux; needed for {library.serves}"
     return f"missing; needed for {library.serves}: pip install {library.install.format(cuda=cuda)}"
-
-
-def _version(distributions: tuple[str, ...]) -> str | None:
-    from importlib import metadata
-
-    for name in distributions:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return None

@@ -15,6 +15,7 @@ from dsl_kernels.spec import GATES
 from planner import driver
 from planner.arrays import Description, Library
 from planner.errors import UnsupportedError
+from planner.integers import ceil_div
 from planner.ops.checks import NO_PADDING, dtype_of
 from planner.ops.rows import Array, Rows, Segments, Sorted
 
@@ -39,7 +40,7 @@ def widest_strip(width: int, *matrices: Description) -> int:
 
 def _span(entries: int, tile: int) -> int:
     """The entries for each block of a sort or a scan."""
-    return tile * max(1, -(-entries // (tile * specs.MAX_SPANS)))
+    return tile * max(1, ceil_div(entries, tile * specs.MAX_SPANS))
 
 
 class DeviceRows(Rows):

@@ -21,6 +21,8 @@ from dsl_kernels import jit
 from planner import __version__, devices, driver
 from planner.chooser import Choice
 from planner.devices import Device
+from planner.distributions import installed_versions
+from planner.integers import round_up
 from planner.problem import FULL_ALIGNMENT, OPERANDS, Form, Operand, Problem
 
 logger = logging.getLogger("planner.tuning")
@@ -139,18 +141,13 @@ def bucket_of(problem: Problem) -> str:
 
 @cache
 def versions() -> dict[str, str]:
-    from importlib import metadata
-
-    found = {"gemm-planner": __version__}  # A copy that is only on the path has no metadata.
-    for name in _DISTRIBUTIONS:
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return {**found, "cuda-driver": driver.version()}
+    own = {"gemm-planner": __version__}  # A copy that is only on the path has no metadata.
+    return {**own, **installed_versions(_DISTRIBUTIONS), "cuda-driver": driver.version()}
 
 
 def _rounded_up(size: int, bits: int = _SIZE_BITS) -> int:
     step = 1 << max(size.bit_length() - bits, 0)
-    return -(-size // step) * step
+    return round_up(size, step)
 
 
 def _kind_of(operand: Operand) -> str:

@@ -12,6 +12,7 @@ from dsl_kernels.elements import COMPLEX, FP8, HALF, INTEGER_RANGE
 from planner import driver
 from planner.backends import host
 from planner.backends.base import Candidate
+from planner.integers import ceil_div, round_up
 from planner.layouts import Layout, numpy_dtype
 from planner.problem import FULL_ALIGNMENT, OPERANDS, Form, Operand, Problem
 
@@ -34,7 +35,7 @@ class _Array:
         operand, size = self.operand, self.operand.itemsize
         low, high = Layout(operand.dtype, self.shape, operand.strides, operand.alignment).span
         self._origin = -low + (operand.alignment + low) % FULL_ALIGNMENT
-        self._pitch = -(-(self._origin + high + 1) // 256) * 256
+        self._pitch = round_up(self._origin + high + 1, 256)
         self._copies, total = copies, copies * self._pitch
         self._start = allocate(total)
         self._pattern = _pattern(problem, name)
@@ -76,7 +77,7 @@ class Specimen:
         self._problem, self._stream = problem, stream
         self._members = problem.members or (problem,)
         input_bytes = problem.bytes_of("a") + problem.bytes_of("b")
-        self.copies = min(_MOST_COPIES, -(-2 * l2_bytes // max(input_bytes, 1)))
+        self.copies = min(_MOST_COPIES, ceil_div(2 * l2_bytes, max(input_bytes, 1)))
         self._arrays = [
             {
                 name: _Array(member, name, self.copies if name in ("a", "b") else 1, allocate, stream)

@@ -14,6 +14,7 @@ from dsl_kernels.spec import GATES
 from planner import driver
 from planner.arrays.cupy_library import import_cupy, install_command
 from planner.errors import UnsupportedError
+from planner.integers import ceil_div
 from planner.problem import Problem
 
 Array = tuple[int, int, int, int]  # an address, and the batch, row and column strides
@@ -97,7 +98,11 @@ class Kernel:
 
         width = min(_THREADS, 1 << (extent.columns - 1).bit_length())
         height = _THREADS // width
-        blocks = (-(-extent.columns // width), -(-extent.rows // (height * _ROWS_PER_THREAD)), extent.batches)
+        blocks = (
+            ceil_div(extent.columns, width),
+            ceil_div(extent.rows, height * _ROWS_PER_THREAD),
+            extent.batches,
+        )
         grid = [min(count, _MAX_BLOCKS) for count in blocks]
         with driver.on_device(self._index):
             launch = driver.api().cuLaunchKernel

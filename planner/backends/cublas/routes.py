@@ -5,17 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from dsl_kernels.elements import FP8, HALF, ITEMSIZE
+from planner.backends.base import WORKSPACE_ALIGNMENT
 from planner.devices import Device
+from planner.integers import round_up
 from planner.problem import FULL_ALIGNMENT, MAX_EXTENT, Form, Operand, Problem
 
 _INT8_MULTIPLE = 16  # cuBLAS has int8 kernels for every shape only when the sizes are multiples of this
-_SCRATCH_ALIGNMENT = 256
 # Some of cuBLAS's kernels take offsets within a tile in 32 bits, and fault on lines much further apart.
 _SAFE_LEADING = 2**22
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ class Route:
     workspace: int
 
     def padded(self, size: int) -> int:
-        return _round_up(size, self.multiple)
+        return round_up(size, self.multiple)
 
 
 def _is_addressable(leading: int, lines: int) -> bool:
@@ -99,7 +96,7 @@ def route(problem: Problem, device: Device) -> Route:
     dtype = _multiplied_as(problem, device)
     accumulator = "int32" if dtype == "int8" else "float32" if dtype in HALF else dtype
     multiple = _INT8_MULTIPLE if dtype == "int8" else 1
-    m, n, k = (max(_round_up(size, multiple), 1) for size in (problem.m, problem.n, problem.k))
+    m, n, k = (max(round_up(size, multiple), 1) for size in (problem.m, problem.n, problem.k))
     regular = multiple == 1 or (problem.form is Form.DENSE and (m, n, k) == (problem.m, problem.n, problem.k))
     workspace = 0
 
@@ -115,12 +112,12 @@ def route(problem: Problem, device: Device) -> Route:
             row_major = columns <= rows
         leading = columns if row_major else rows
         if leading > 1 and as_type in HALF:
-            leading = min(_round_up(leading, FULL_ALIGNMENT // ITEMSIZE[as_type]), MAX_EXTENT)
+            leading = min(round_up(leading, FULL_ALIGNMENT // ITEMSIZE[as_type]), MAX_EXTENT)
         size = leading * (rows if row_major else columns)
         batched = problem.form is Form.DENSE and operand.batch_stride != 0
         start = workspace
-        workspace += _round_up(
-            size * (problem.batch[-1] if batched else 1) * ITEMSIZE[as_type], _SCRATCH_ALIGNMENT
+        workspace += round_up(
+            size * (problem.batch[-1] if batched else 1) * ITEMSIZE[as_type], WORKSPACE_ALIGNMENT
         )
         return Matrix(row_major, leading, size if batched else 0, start)
 

@@ -14,6 +14,7 @@ from dsl_kernels.pack import Pack
 from dsl_kernels.portable import config as portable
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, ListRecord, OperandSpec, Strides
 from dsl_kernels.split_sum import SplitSumSpec
+from planner.backends.base import WORKSPACE_ALIGNMENT
 from planner.backends.cutlass.choices import Choice, count_tiles
 from planner.backends.cutlass.orientation import (
     Stack,
@@ -24,9 +25,9 @@ from planner.backends.cutlass.orientation import (
     strides_of,
 )
 from planner.devices import Device
+from planner.integers import ceil_div, round_up
 from planner.problem import FULL_ALIGNMENT, MAX_EXTENT, Form, Problem
 
-_WORKSPACE_ALIGNMENT: Final = 256
 _MOST_BLOCKS_PER_SM: Final = 4
 _BAND_ELEMENTS: Final = 2048  # About the side of the square that one wave of large tiles covers.
 
@@ -70,7 +71,7 @@ class Route:
         starts, total = {}, 0
         for name, size in sizes.items():
             starts[name] = total
-            total += size + -size % _WORKSPACE_ALIGNMENT
+            total += round_up(size, WORKSPACE_ALIGNMENT)
         return starts, total
 
     def kernels(self, arch: str) -> list[jit.Kernel]:
@@ -236,6 +237,6 @@ def _band(problem: Problem, choice: Choice) -> int:
     # A ragged sum's groups are short, so L2 holds more of their operand.
     band = max(1, round(_BAND_ELEMENTS * (2 if problem.form is Form.RAGGED_SUM else 1) / size))
     if not ragged:  # Equal bands, so that the last is not a thin one.
-        blocks = -(-extent // size)
-        band = -(-blocks // max(1, round(blocks / band)))
+        blocks = ceil_div(extent, size)
+        band = ceil_div(blocks, max(1, round(blocks / band)))
     return band if across_rows != choice.swapped else -band

@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from dsl_kernels.ozaki.constants import TILE, Basis
 from planner import cost
+from planner.backends.base import WORKSPACE_ALIGNMENT
 from planner.backends.ozaki.options import Scheme
 from planner.devices import Device
+from planner.integers import ceil_div
 
-ALIGNMENT = 256
 _MOST_ENTRIES = 4096
 _LAUNCH_SECONDS = 8e-6  # with the host's share, which short kernels cannot hide
 # The share of the int8 peak that the GEMM reaches. The portable one lacks Blackwell's instructions.
@@ -54,7 +55,7 @@ def footprint_of(scheme: Scheme) -> Footprint:
 
 
 def parts_in(size: int, part: int) -> int:
-    return -(-max(size, 1) // part)
+    return ceil_div(max(size, 1), part)
 
 
 def padded(size: int, multiple: int = TILE) -> int:
@@ -73,7 +74,7 @@ class Regions(NamedTuple):
 def regions_of(block: Extent, footprint: Footprint) -> Regions:
     row = block.k * footprint.planes + footprint.row_bytes
     return Regions(
-        padded(4 * block.entries * footprint.planes, ALIGNMENT),
+        padded(4 * block.entries * footprint.planes, WORKSPACE_ALIGNMENT),
         block.entries * block.m * row,
         block.entries * block.n * row,
         block.entries * block.m * block.n * footprint.product_bytes,

@@ -12,8 +12,9 @@ from typing import Any
 from dsl_kernels.ozaki.constants import MAX_DEPTH, SEGMENT, Basis, Overlap, Summary
 from dsl_kernels.ozaki.specs import RECORD_FIELDS, SEGMENT_BYTES, FinishSpec, Records, Side, Source, SplitSpec
 from planner import cost
+from planner.backends.base import WORKSPACE_ALIGNMENT
 from planner.backends.ozaki import blocking
-from planner.backends.ozaki.blocking import ALIGNMENT, Extent, Footprint, padded, parts_in
+from planner.backends.ozaki.blocking import Extent, Footprint, padded, parts_in
 from planner.backends.ozaki.options import Scheme
 from planner.devices import Device
 from planner.problem import OPERANDS, Operand, Problem
@@ -44,7 +45,7 @@ class Rows:
         self.source = Source(0, batch[-1] if operand.batch_stride else 1, count, k, *steps)
         self.slots = prod(self._outer)
         self.total = self.slots * self.source.entries * count
-        self.record_bytes = padded(4 * len(RECORD_FIELDS) * self.total, ALIGNMENT)
+        self.record_bytes = padded(4 * len(RECORD_FIELDS) * self.total, WORKSPACE_ALIGNMENT)
         self.segment_bytes = self.source.entries * count * parts_in(k, SEGMENT) * SEGMENT_BYTES
 
     @property
@@ -91,7 +92,7 @@ class Job:
         self.a = Rows(problem.a, problem.batch, problem.m, problem.k)
         self.b = Rows(_transposed(problem.b), problem.batch, problem.n, problem.k)
         self.whole = Extent(problem.batch[-1], problem.m, problem.out_n, problem.k, 2 if problem.gated else 1)
-        self.records_at = (ALIGNMENT, ALIGNMENT + self.a.record_bytes)
+        self.records_at = (WORKSPACE_ALIGNMENT, WORKSPACE_ALIGNMENT + self.a.record_bytes)
         self.blocks_at = (
             self.records_at[1] + self.b.record_bytes
         )  # The statistics' segments come and go here.

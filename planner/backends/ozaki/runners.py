@@ -15,9 +15,8 @@ from dsl_kernels.ozaki.constants import Overlap, Summary
 from dsl_kernels.ozaki.specs import Planes
 from planner import driver
 from planner.backends import host
-from planner.backends.base import Runner
+from planner.backends.base import WORKSPACE_ALIGNMENT, Runner
 from planner.backends.ozaki import reference, rule, statistics
-from planner.backends.ozaki.blocking import ALIGNMENT
 from planner.backends.ozaki.job import CHECK_BYTES, OVERLAP_AT, SUMMARY_BYTES, Job, Rows
 from planner.backends.ozaki.methods import Magnitudes, Method, Residues, abreast, method_of, whole_planes
 from planner.backends.ozaki.options import Scheme
@@ -191,13 +190,13 @@ class DeviceRunner:
 
         def fill(memory: int) -> None:
             _clear(memory, SUMMARY_BYTES, stream)
-            measure(memory + ALIGNMENT, memory)
+            measure(memory + WORKSPACE_ALIGNMENT, memory)
 
         if prepared and (
-            memory := loan.kept(prepared, "records", rows.key, ALIGNMENT + rows.record_bytes, fill)
+            memory := loan.kept(prepared, "records", rows.key, WORKSPACE_ALIGNMENT + rows.record_bytes, fill)
         ):
             driver.copy(summary, memory, SUMMARY_BYTES, stream)
-            return memory + ALIGNMENT
+            return memory + WORKSPACE_ALIGNMENT
         return measure(workspace + job.records_at[which], summary)
 
 
