@@ -30,7 +30,7 @@ _SAME_SIZE = {2: "bfloat16", 4: "int32", 8: "int64"}  # for a copy, which only m
 _STRIPS_TO_COMBINE = 1024  # for each thread block
 _BLOCK_ROWS_TO_COMBINE = 16
 _BLOCK_LINES = 32  # for each item of a reduction
-_REDUCED_BYTES = 64  # of each row, for each thread block: two whole sectors
+_REDUCED_BYTES = 128  # of each row, for each thread block
 
 
 def _pieces(extent: int, size: int) -> int:
@@ -114,8 +114,11 @@ class DeviceSequences(Sequences):
         else:
             strip = _strip(out, *operands)
             strips = view.width // strip
-            across = min(_REDUCED_BYTES // (strip * ITEMSIZE[dtype]), 1 << (strips - 1).bit_length())
-            spec = specs.Lines(mode, dtype, strip, across, resident=4 if mode == "gradient" else 6)
+            across = min(_REDUCED_BYTES // (strip * ITEMSIZE[dtype]), 1 << (strips - 1).bit_length(), 32)
+            # Few large blocks: each then has enough of the bandwidth to finish a long sequence in time.
+            threads, resident = (256, 3) if across >= 8 else (128, 6)
+            resident = resident * 2 // 3 if mode == "gradient" else resident  # it holds two arrays
+            spec = specs.Lines(mode, dtype, strip, across, threads=threads, resident=resident)
             work = self._work(out, MAX_EXTENT, _pieces(strips, across))
         self._launch(spec, specs.LinesArguments(work, view, operands[-1].view))
 
