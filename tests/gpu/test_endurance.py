@@ -147,7 +147,8 @@ def test_memory_may_run_out_at_any_allocation(cupy, name):
             results = job.run()
         if results is not None:
             assert granted > 0
-            return job.check(results)
+            job.check(results)
+            return
         assert pool.used_bytes() == 0, f"held after failing at allocation {granted}"
         job.check(job.run())
     pytest.fail("it never had enough")
