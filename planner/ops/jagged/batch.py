@@ -81,6 +81,12 @@ class Batch:
             self.rows, extent, self._upload() if self._on_device is None else self._on_device
         )
 
+    def check_total(self, total: int) -> None:
+        if self._values is not None and self._values[-1] > total:
+            raise InvalidProblemError(
+                f"total or out gives the result {total} rows, and the offsets end at {self._values[-1]}"
+            )
+
     def _upload(self) -> Array:
         assert self._values is not None
         library, device = self.rows.library, self.rows.device

@@ -39,7 +39,7 @@ def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXI
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, getattr(torch, "SymInt", ())):
         return value
-    if not _is_a(value, int, Integral) or value < least:
+    if _is_a(value, bool) or not _is_a(value, int, Integral) or value < least:
         raise InvalidProblemError(f"{name} is {value!r}; give an integer of at least {least}")
     if value > most:
         raise UnsupportedError(f"{name} is {value}; the limit is {most}")

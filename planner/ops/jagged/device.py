@@ -98,7 +98,8 @@ class DeviceSequences(Sequences):
         dtypes = [part.dtype for part in (out, *operands)]
         if operation == "copy":
             dtypes = [_SAME_SIZE[ITEMSIZE[out.dtype]]] * 2
-        bits = np.full(8 // ITEMSIZE[out.dtype], fill, numpy_dtype(out.dtype)).view(np.int64).item()
+        with np.errstate(over="ignore"):  # a fill beyond the type's range is infinite
+            bits = np.full(8 // ITEMSIZE[out.dtype], fill, numpy_dtype(out.dtype)).view(np.int64).item()
         arguments = specs.CombineArguments(self._work(out, tile), operands[0].view, operands[-1].view, bits)
         self._launch(specs.Combine(operation, tuple(dtypes), strip), arguments)
 

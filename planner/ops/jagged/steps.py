@@ -102,6 +102,8 @@ def pad(batch: Batch, out: Array, x: Array, blocked: bool, length: int, fill: An
 )
 def unpad(batch: Batch, out: Array, dense: Array, blocked: bool, cut: bool, total: int) -> None:
     """Unless the padding `cut` them, the sequences must fit."""
+    if not cut:
+        batch.check_total(total)
     each, part = _over(batch, out, blocked, room=None if cut else ("dense", dense.shape[1]))
     each.combine("copy", part(out), each.dense(dense))
 
