@@ -109,4 +109,4 @@ def test_the_fit_finds_the_constants_behind_its_timings(tmp_path):
     written = {}
     exec(fit.rewritten(Path(constants.__file__).read_text(), fitted), written)
     assert written["HOPPER"] == pytest.approx(fitted["HopperConstants"], rel=0.005)
-    assert written["CUBLAS"]["aligned"] == pytest.approx(fitted["aligned"], rel=0.005)
+    assert written["CUBLAS"]["aligned"] == pytest.approx(fitted["aligned"], rel=0.005, abs=0.005)

@@ -167,8 +167,9 @@ def report(sample: Sample, tables: Tables) -> str:
 def rewritten(source: str, tables: Tables) -> str:
     """The text of planner/constants.py with other numbers."""
     for name, row in tables.items():
-        numbers = [f"{value:.3g}" for value in row]
+        numbers = [f"{float(f'{value:.3g}'):g}" for value in row]
         if name in constants.CUBLAS:
+            numbers = [f"{max(round(value, 2), 0.01):.3g}" for value in row]  # So that a row fits a line.
             source = re.sub(rf'("{name}": )\(.*\)', rf"\1({', '.join(numbers)})", source)
             continue
         before, heading, rest = source.partition(f"class {name}(")

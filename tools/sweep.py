@@ -64,7 +64,8 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         return uneven(generator, groups, rows), size(768, 8192, 64), size(768, 8192, 64)
 
     def sequences() -> Workload:
-        groups, step = size(256, 8192), pick(["forward", "weight gradient"])
+        groups = size(256, 8192)
+        step: Any = pick(["forward", "weight gradient"])
         return Ragged(
             uneven(generator, groups, groups * size(4, 300)), size(64, 512, 64), size(64, 512, 64), step
         )
@@ -92,9 +93,12 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
             lambda: Product(2 ** generator.randrange(10), size(1024, 32768, 512), size(512, 16384, 512)),
         ),
         "large": (5, lambda: Product(size(2048, 32768, 512), size(768, 16384, 256), size(768, 16384, 256))),
-        "batched": (2, lambda: Product(*(size(64, 2048, 64) for _ in range(3)), size(2, 2048))),
+        "batched": (
+            2,
+            lambda: Product(size(64, 2048, 64), size(64, 2048, 64), size(64, 2048, 64), size(2, 2048)),
+        ),
         "activation": (1, lambda: Product(*layer(), activation="gelu_tanh")),
-        "varied": (1, lambda: Varied(*layer(), **{pick(["row_major_b", "with_c"]): True})),
+        "varied": (1, lambda: Varied(*layer(), None, *pick([(True, False), (False, True)]))),
         "other types": (4, other_type),
         "decoding": (2, lambda: Ragged(*experts(1, 64))),
         "experts": (4, lambda: Ragged(*experts(128, 2048))),

@@ -13,7 +13,7 @@ from planner.cost import Piece, overlapped, positive, wave_footprint
 from planner.devices import Device
 from planner.problem import FULL_ALIGNMENT, Form, Problem
 
-_FEW_ROWS = 16
+_FEW_ROWS, _SHALLOW_K, _MANY_RESULTS = 16, 8, 50_000  # About where its choice of kernel changes.
 _LARGE_TILE = 128 * 256
 # Its shorter and longer sides, where they are not 32.
 _SMALLEST_TILE = {"aligned": (8, 64), "int8": (8, 64), "vector": (1, 1), "few singles": (16, 16)}
@@ -112,6 +112,17 @@ def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
     alignment = gcd(FULL_ALIGNMENT, *steps)
     if alignment == FULL_ALIGNMENT:
         return "aligned"
+    if problem.k == 1:
+        return "outer"
     if 1 in (rows, columns):
         return "vector"
-    return "pairs" if alignment >= 4 else "few singles" if rows <= _FEW_ROWS else "singles"
+    loads = "pairs" if alignment >= 4 else "singles"
+    if problem.batch[-1] > 1:
+        return f"batch {loads}"
+    if loads == "pairs":
+        return loads
+    if rows <= _FEW_ROWS:
+        return "few singles"
+    return (
+        "shallow" if problem.k < _SHALLOW_K else "many singles" if rows * columns > _MANY_RESULTS else loads
+    )
