@@ -21,9 +21,9 @@ from dsl_kernels.jagged.work import (
     larger,
     lowest,
     matrix_of,
-    over_lanes,
     reciprocal,
 )
+from schedulers.warp import over_lanes
 
 _ROW_LANES = (1, 2)  # the distances between the four lanes that share a row
 

@@ -27,7 +27,6 @@ from dsl_kernels.jagged.work import (
     load_shared,
     lowest,
     matrix_of,
-    over_lanes,
     power_of_two,
     reciprocal,
     store_shared,
@@ -36,7 +35,7 @@ from dsl_kernels.jagged.work import (
 from dsl_kernels.rows.memory import Strip, Value
 from dsl_kernels.rows.specs import accumulator
 from schedulers.tile import count_blocks, divide
-from schedulers.warp import LANES
+from schedulers.warp import LANES, over_lanes
 
 _MINUS_INFINITY = {"float16": 0xFC00FC00 - 2**32, "bfloat16": 0xFF80FF80 - 2**32}  # as a word of two
 _LEAST_SUM, _LARGEST_SUM = 2.0**-70, 2.0**120  # of exponentials whose maximum was not taken out

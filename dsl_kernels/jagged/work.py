@@ -149,9 +149,3 @@ def larger(one: Value, other: Value) -> Value:
 def lowest(kind: Any) -> Value:
     """Where a running maximum starts. It is finite, so that subtracting it from -inf does not give NaN."""
     return kind(-_FLOAT32_MAX if kind is Float32 else -sys.float_info.max)
-
-
-def over_lanes(value: Value, combine: Callable[[Value, Value], Value], distances: Any) -> Value:
-    for distance in distances:
-        value = combine(value, type(value)(cute.arch.shuffle_sync_bfly(value, distance)))
-    return value

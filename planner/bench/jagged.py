@@ -17,6 +17,7 @@ from planner.bench.cases import Case, Contender, Settings, Suite, Trial, WrongRe
 from planner.bench.toolkit import Toolkit
 from planner.bench.workloads import jagged_lengths
 from planner.errors import UnsupportedError
+from planner.integers import round_up
 
 SEQUENCES, MEAN_LENGTH, WIDTH = 1024, 200, 128
 _CHECKED_SEQUENCES = 24  # besides the longest
@@ -32,7 +33,7 @@ class _Batch:
         self.toolkit, self.torch = toolkit, toolkit.xp
         self.lengths = np.array(jagged_lengths(SEQUENCES, MEAN_LENGTH))
         self.begins, self.starts = (np.cumsum([0, *sizes]) for sizes in (self.lengths, self.lengths**2))
-        self.area, self.longest = int(self.starts[-1]), -(-int(self.lengths.max()) // 8) * 8
+        self.area, self.longest = int(self.starts[-1]), round_up(int(self.lengths.max()), 8)
         self.offsets = toolkit.upload(self.begins)
         owned = np.arange(self.longest) < self.lengths[:, None]
         self.owned, self.places = toolkit.upload(owned), toolkit.upload(np.flatnonzero(owned))

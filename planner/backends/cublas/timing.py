@@ -11,6 +11,7 @@ from planner.backends.cublas.routes import Matrix, Route
 from planner.constants import CublasConstants, CublasPassConstants
 from planner.cost import Piece, overlapped, positive, wave_footprint
 from planner.devices import Device
+from planner.integers import ceil_div, round_up
 from planner.problem import FULL_ALIGNMENT, Form, Problem
 
 _FEW_ROWS, _SHALLOW_K, _MANY_RESULTS = 16, 8, 50_000  # About where its choice of kernel changes.
@@ -55,11 +56,11 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
     sides = [problem.m, problem.n, problem.k]
     if problem.form is not Form.DENSE:
         axis = (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS, Form.RAGGED_SUM).index(problem.form)
-        sides[axis] = -(-sides[axis] // calls)
+        sides[axis] = ceil_div(sides[axis], calls)
     (short, long), k = sorted(sides[:2]), max(sides[2], 1)
     family = _family(problem, way, *sides[:2])
     least_short, least_long = _SMALLEST_TILE.get(family, (32, 32))
-    area = -(-short // least_short) * least_short * -(-long // least_long) * least_long
+    area = round_up(short, least_short) * round_up(long, least_long)
     flops = (8 if way.dtype in COMPLEX else 2) * problem.batch[-1] * area * k
 
     seen, launches, copied = {}, 0, 0  # `seen` has each matrix's bytes as cuBLAS meets it.

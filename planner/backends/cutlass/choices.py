@@ -14,6 +14,7 @@ from dsl_kernels.hopper.config import HopperConfig
 from dsl_kernels.portable import config as portable
 from dsl_kernels.portable.config import PortableConfig
 from planner.devices import Device
+from planner.integers import ceil_div
 from planner.problem import Form, Problem
 
 _LEAST_STAGES_TO_SPLIT: Final = 12
@@ -103,7 +104,7 @@ def count_tiles(problem: Problem, choice: Choice) -> int:
     rows, columns = choice.tile()
     if problem.form is Form.LIST:
         return sum(count_tiles(member, choice) for member in problem.members)
-    down, across = -(-problem.m // rows), -(-problem.n // columns)
+    down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     # Each group, and each range that no group owns, may end in a tile that is not full.
     if problem.form is Form.RAGGED_ROWS:
         return min(down + problem.groups + 1, problem.m) * across
@@ -126,7 +127,7 @@ def least_splits(problem: Problem) -> int:
 
 
 def _count_stages(problem: Problem) -> int:
-    return -(-problem.k * problem.a.itemsize // hopper.LINE_BYTES)
+    return ceil_div(problem.k * problem.a.itemsize, hopper.LINE_BYTES)
 
 
 def _tilings(problem: Problem, device: Device) -> Iterator[tuple[Choice, bool]]:

@@ -11,6 +11,7 @@ from planner.backends.cutlass.choices import Choice
 from planner.backends.cutlass.lowering import Route
 from planner.cost import positive
 from planner.devices import Device
+from planner.integers import ceil_div
 from planner.problem import Form, Problem
 
 
@@ -53,7 +54,7 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
     if problem.form is Form.LIST:
         return _of_list(problem, choice)
     tile, sides, groups = choice.tile(), (problem.m, problem.n), problem.groups
-    blocks: list[float] = [-(-side // size) for side, size in zip(sides, tile, strict=True)]
+    blocks: list[float] = [ceil_div(side, size) for side, size in zip(sides, tile, strict=True)]
     terms, stage = problem.k / choice.splits, LINE_BYTES // problem.a.itemsize
     stages, width = max(1.0, -(-terms // stage)), float(tile[not choice.swapped])
     a_bytes, b_bytes, c_bytes, out_bytes = _bytes(problem)
@@ -93,7 +94,11 @@ def _of_list(problem: Problem, choice: Choice) -> Tiling:
     (height, width), stage = choice.tile(), LINE_BYTES // problem.a.itemsize
     tiles = steps = squares = rows = columns = terms = 0.0
     for member in problem.members:
-        down, across, stages = -(-member.m // height), -(-member.n // width), max(1, -(-member.k // stage))
+        down, across, stages = (
+            ceil_div(member.m, height),
+            ceil_div(member.n, width),
+            max(1, ceil_div(member.k, stage)),
+        )
         tiles += down * across
         steps += down * across * stages
         squares += down * across * stages**2

@@ -9,6 +9,7 @@ from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.jagged import specs
 from dsl_kernels.jagged.specs import OWN, Mode, Table, View, Work
 from planner.errors import UnsupportedError
+from planner.integers import ceil_div
 from planner.layouts import numpy_dtype
 from planner.ops.checks import dtype_of
 from planner.ops.device_rows import DeviceRows
@@ -31,10 +32,6 @@ _STRIPS_TO_COMBINE = 1024  # for each thread block
 _BLOCK_ROWS_TO_COMBINE = 16
 _BLOCK_LINES = 32  # for each item of a reduction
 _REDUCED_BYTES = 128  # of each row, for each thread block
-
-
-def _pieces(extent: int, size: int) -> int:
-    return -(-extent // size)
 
 
 def _strip(*parts: Part) -> int:
@@ -62,7 +59,12 @@ class DeviceSequences(Sequences):
 
     def _schedule(self, tile: int, lengthened: int = 0) -> Table:
         address_of, edges = self.primitives.library.address, self.count + 1
-        words = [specs.SUMMARY_WORDS, specs.RECORD_WORDS * self._listed_items(tile), edges, _pieces(edges, 2)]
+        words = [
+            specs.SUMMARY_WORDS,
+            specs.RECORD_WORDS * self._listed_items(tile),
+            edges,
+            ceil_div(edges, 2),
+        ]
         scratch = self.primitives.empty((sum(words),), "int64")
         places = [address_of(scratch) + 8 * sum(words[:field]) for field in range(len(words))]
         table = Table._make((*places, self.count, tile, self.extent.trim))
@@ -78,7 +80,7 @@ class DeviceSequences(Sequences):
 
     def _work(self, out: Part, tile: int, groups: int = 1) -> Work:
         height = out.view.height
-        items = self._listed_items(tile) if height == OWN else self.count * _pieces(height, tile)
+        items = self._listed_items(tile) if height == OWN else self.count * ceil_div(height, tile)
         if items * groups > MAX_EXTENT:
             raise UnsupportedError(
                 f"the call needs {items * groups} thread blocks, of at most {MAX_EXTENT}; split the batch"
@@ -94,7 +96,7 @@ class DeviceSequences(Sequences):
 
     def combine(self, operation: Operation, out: Part, *operands: Part, fill: Any = 0) -> None:
         strip, width = _strip(out, *operands), out.view.width
-        tile = _BLOCK_ROWS_TO_COMBINE if width == OWN else _pieces(_STRIPS_TO_COMBINE * strip, max(width, 1))
+        tile = _BLOCK_ROWS_TO_COMBINE if width == OWN else ceil_div(_STRIPS_TO_COMBINE * strip, max(width, 1))
         dtypes = [part.dtype for part in (out, *operands)]
         if operation == "copy":
             dtypes = [_SAME_SIZE[ITEMSIZE[out.dtype]]] * 2
@@ -120,7 +122,7 @@ class DeviceSequences(Sequences):
             threads, resident = (256, 3) if across >= 8 else (128, 6)
             resident = resident * 2 // 3 if mode == "gradient" else resident  # it holds two arrays
             spec = specs.Lines(mode, dtype, strip, across, threads=threads, resident=resident)
-            work = self._work(out, MAX_EXTENT, _pieces(strips, across))
+            work = self._work(out, MAX_EXTENT, ceil_div(strips, across))
         self._launch(spec, specs.LinesArguments(work, view, operands[-1].view))
 
     def _aligned(self, part: Part) -> Part:
@@ -128,7 +130,7 @@ class DeviceSequences(Sequences):
         strip, view = _CHUNK // ITEMSIZE[part.dtype], part.view
         if _strip(part.changed(width=0)) == strip:
             return part
-        pitch = _pieces(max(view.width, 1), strip) * strip
+        pitch = ceil_div(max(view.width, 1), strip) * strip
         if view.height == OWN:
             copy = self.rows(self.primitives.empty((self.extent.rows, pitch), part.dtype))
         else:
@@ -142,7 +144,7 @@ class DeviceSequences(Sequences):
         shape = specs.tile_shape(mode, out.dtype, max(depth, out.view.width), options.get("bias") is not None)
         # Wide types always take the general path, as their time goes to the products either way.
         deep = mode != "blocks" and (depth > shape.depth or ITEMSIZE[out.dtype] > 2)
-        work = self._work(out, shape.outer, max(_pieces(out.view.width, shape.depth), 1))
+        work = self._work(out, shape.outer, max(ceil_div(out.view.width, shape.depth), 1))
         arguments = specs.TilesArguments(work, divisor=divisor, **views)
         self._launch(specs.Tiles(mode, out.dtype, shape, deep, **options), arguments)
 
