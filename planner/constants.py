@@ -105,7 +105,7 @@ class PortableConstants(NamedTuple):
 
     # What keeps an SM busy: for a stage and its lines of 128 bytes, then for each thousand results.
     mma_factor: float = 2.65
-    float64_mma_factor: float = 0.923
+    float64_mma_factor: float = 1.0
     line_ns: float = 0.166
     unaligned_line_ns: float = 0.548
     element_ns: float = 353
