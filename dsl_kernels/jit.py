@@ -168,9 +168,15 @@ def ptx(kernel: Kernel) -> str:
 
 def constant(values: tuple[Any, ...]) -> Any:
     """A tuple argument converted once, so that passing it costs the same as passing one number."""
+    return _array_type()(values)
+
+
+@functools.cache
+def _array_type() -> Any:
+    """`tvm_ffi.convert` would take longer to find this than the conversion takes."""
     import tvm_ffi
 
-    return tvm_ffi.convert(values)
+    return tvm_ffi.Array
 
 
 def _missing(kernels: Iterable[Kernel]) -> list[Kernel]:

@@ -1,12 +1,13 @@
 """Arrays without memory, on which a call's code runs to be recorded.
 
 They can be described, viewed and zeroed, and anything else fails. Their addresses lie beyond 64 bits, so no
-other number is taken for one, and no kernel can be launched on one.
+other number is taken for one, and no kernel can be launched on one. The length of each of the call's arrays
+is a symbol, so that one recording serves other lengths.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from math import prod
 from types import SimpleNamespace
 from typing import Any, Final, NamedTuple, NoReturn
@@ -15,6 +16,7 @@ from dsl_kernels.elements import ITEMSIZE
 from planner.arrays.base import Description, Library
 from planner.gpu import driver
 from planner.model.layouts import FULL_ALIGNMENT, contiguous_strides
+from planner.model.symbols import Trace, example
 
 _SPACING: Final = 1 << 80
 
@@ -26,16 +28,16 @@ class Unrecordable(Exception):
 class Noted(NamedTuple):
     """A launch: `function(*arguments, stream)`, or if `is_packed`, `function(arguments, stream)`."""
 
-    function: Callable[..., Any]
+    function: Any  # or a symbol for one
     arguments: tuple[Any, ...]
     is_packed: bool = False
 
 
-def located(value: Any) -> tuple[int, int] | None:
+def located(value: Any) -> tuple[int, Any] | None:
     """The number of the block that an address lies in, and its distance from the block's start."""
-    if type(value) is not int or value < _SPACING // 2:
+    if type(address := example(value)) is not int or address < _SPACING // 2:
         return None
-    block = (value - _SPACING // 2) // _SPACING
+    block = (address - _SPACING // 2) // _SPACING
     return block, value - (block + 1) * _SPACING
 
 
@@ -95,6 +97,7 @@ class Recording(Library):
         self.current_stream, self.current_device = real.current_stream, real.current_device
         self.sizes: list[int] = []  # of the blocks, in bytes
         self.launches: list[Noted] = []
+        self.trace = Trace()
 
     def _block(self, size: int) -> int:
         self.sizes.append(size)
@@ -103,11 +106,13 @@ class Recording(Library):
     def stand_in(self, array: Any) -> StandIn:
         """Its block starts at the last aligned address, so that the stand-in has the array's alignment."""
         given = self.real.describe(array)
-        if given.device != self.device or 0 in given.shape or self.real.is_lazy(array):
+        shape: Any = (*map(self.trace.parameter, given.shape[:1]), *given.shape[1:])
+        if given.device != self.device or 0 in shape or self.real.is_lazy(array):
             raise Unrecordable("an array that is elsewhere, empty or lazy")
-        return StandIn(self, given._replace(address=self._block(0) + given.address % FULL_ALIGNMENT))
+        address = self._block(0) + given.address % FULL_ALIGNMENT
+        return StandIn(self, given._replace(shape=shape, address=address))
 
-    def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> StandIn:
+    def empty(self, shape: Sequence[Any], dtype: str, device: int, stream: int | None = None) -> StandIn:
         size = prod(shape) * ITEMSIZE[dtype]
         strides, address = contiguous_strides(shape), self._block(size) if size else 0
         return StandIn(self, Description(dtype, tuple(shape), strides, device, address))

@@ -1,13 +1,13 @@
 """A repeated call as one host step.
 
-When a call comes a second time with the same layouts and options, its code runs once more, on stand-ins, and
-later calls replay the launches that it made. A call that does anything else is not replayed.
+When a call comes a second time with the same layouts and options, at any lengths of its arrays, its code runs
+once more, on stand-ins. Later calls replay its launches. A call that does anything else is not replayed.
 """
 
 import logging
 import struct
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, Final, ParamSpec, TypeVar
 
 from planner import arrays
@@ -20,7 +20,7 @@ from planner.ops.checks import dtype_of
 from planner.ops.device_rows import DeviceRows
 from planner.ops.rows import Array
 from planner.running.products import REPEATS
-from planner.running.replays import Repeats, Replay
+from planner.running.replays import CALLS_BETWEEN_TRIES, Program, Repeats
 
 logger = logging.getLogger("planner.repeats")
 
@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _OPTIONS: Final = frozenset((str, int, bool))
 # What a reader raises for another kind of argument, or a tensor that has no memory or needs a gradient.
 _NOT_READABLE: Final = (KeyError, Unreadable, RuntimeError, UnsupportedError)
-_CALLS_BETWEEN_TRIES: Final = 256  # An obstacle may pass, as when a product's best kernel has been built.
+_MOST_PROGRAMS: Final = 16  # for calls that differ only in their lengths
 
 
 class _RecordingRows(DeviceRows):
@@ -67,11 +67,21 @@ def _read(values: tuple[Any, ...], key: list[Any], addresses: list[int]) -> None
             addresses.append(address)
 
 
+def _kin_of(parts: list[Any]) -> tuple[Repeats, list[int]]:
+    """What is known of the call at any lengths, and its own. Only an array's part of a key is a tuple."""
+    pattern, lengths = [None, *parts], []
+    for at, part in enumerate(pattern):
+        if type(part) is tuple and (shape := part[1]):
+            lengths.append(shape[0])
+            pattern[at] = part[0], shape[1:], part[2:]
+    return REPEATS.get(key := tuple(pattern)) or REPEATS.put(key, Repeats()), lengths
+
+
 def _is_array(value: Any) -> bool:
     return value is not None and type(value) in READERS
 
 
-def _recorded(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Replay | None:
+def _recorded(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Program | None:
     given = list(filter(_is_array, (*arguments, *keywords.values())))
     if not given or (rows := rows_of(given[0])).device == HOST_INDEX:
         return None
@@ -90,10 +100,21 @@ def _recorded(function: Callable[..., Any], arguments: Any, keywords: dict[str, 
     try:
         positional = list(map(replaced, arguments))  # first, as the addresses come in this order
         returned = function(*positional, **{name: replaced(value) for name, value in keywords.items()})
-        return Replay(recording, inputs, returned)
+        return Program(recording, inputs, returned)
     except Exception as error:  # The real call has succeeded, so this is something that stand-ins cannot do.
         logger.debug("%s was not recorded: %s", function.__name__, repr(error))
         return None
+
+
+def _learn(known: Repeats, parts: list[Any], record: Callable[[], Program | None]) -> None:
+    """After an ordinary call. New lengths are recorded ever more rarely while no recording serves another."""
+    kin, lengths = _kin_of(parts)
+    kin.calls += 1
+    if known.calls > 1 or (kin.calls > 1 and kin.calls.bit_count() == 1):
+        is_covered, known.replay = kin.fitted(lengths)
+        if not is_covered and (program := record()):
+            kin.programs = (program, *kin.programs)[:_MOST_PROGRAMS]
+            known.replay = kin.fitted(lengths)[1]
 
 
 def replayed(
@@ -118,13 +139,17 @@ def replayed(
             key = None
         if key is None:
             return on_anything(*arguments, **keywords)
-        known = REPEATS.get(key) or REPEATS.put(key, Repeats())
+        if (known := REPEATS.get(key)) is None:
+            kin, lengths = _kin_of(parts)
+            known = REPEATS.put(key, Repeats(replay=kin.fitted(lengths)[1]))
+            if known.replay:
+                kin.calls = 0
         if known.replay and (result := known.replay.run(addresses)) is not None:
             return result
         result = function(*arguments, **keywords)
         known.calls += 1
-        if not known.replay and known.calls % _CALLS_BETWEEN_TRIES == 2:
-            known.replay = _recorded(function, arguments, keywords)
+        if not known.replay and (known.calls == 1 or known.calls % CALLS_BETWEEN_TRIES == 2):
+            _learn(known, parts, partial(_recorded, function, arguments, keywords))
         return result
 
     return call

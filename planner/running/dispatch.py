@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
-from operator import is_not
+from operator import attrgetter, getitem, is_not
 from typing import Any
 
 from dsl_kernels.operands import BETA, FACTORS, OUT, SCALES, SLOT, SLOTS, A, B
@@ -182,16 +182,24 @@ class Dispatcher:
         return _written_back(result, given.out, is_list)
 
     def _note(self, given: Arguments, recording: Recording) -> StandIn:
-        """Adds to a recording the very launch that the real arrays have just had."""
+        """Adds to a recording the very launch that real arrays of any length would have."""
         key, addresses, alpha, beta = _read(given, {**READERS, StandIn: recording.read})
-        launch = self.launches.get(key)
-        if not isinstance(launch, Direct) or given.out is not None:
+        trace, direct = recording.trace, recording.trace.call(self._lasting, key)
+        if not direct or given.out is not None:
             raise Unrecordable("a product that needs more than its addresses")
-        out = recording.empty(launch.out_shape, launch.setting.out_dtype, recording.device)
-        scratch = recording.empty((launch.setting.scratch,), "uint8", recording.device)
+        shape, size, runner = (
+            trace.call(attrgetter(name), direct) for name in ("out_shape", "setting.scratch", "runner")
+        )
+        length, *others = (trace.call(getitem, shape, axis) for axis in range(len(shape.value)))
+        out = recording.empty((length, *map(int, others)), direct.value.setting.out_dtype, recording.device)
+        scratch = recording.empty((size,), "uint8", recording.device)
         addresses[OUT] = out.address
-        recording.launches.append(Noted(launch.runner, (*addresses, scratch.address, alpha, beta)))
+        recording.launches.append(Noted(runner, (*addresses, scratch.address, alpha, beta)))
         return out
+
+    def _lasting(self, key: Hashable) -> Direct | None:
+        launch = self.launches.get(key) or self._resized(key, True)
+        return launch if isinstance(launch, Direct) and STANDS_IN not in launch.setting.summary else None
 
     def find(self, given: Arguments, handle: int | None) -> Found:
         """A call's launch, which does not run. Foreign arrays are made ready on the stream `handle`."""

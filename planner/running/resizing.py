@@ -22,7 +22,7 @@ from planner.model.problem import Form
 from planner.routing import buckets
 from planner.running.bounded import Bounded
 from planner.running.direct import Direct
-from planner.running.launches import Launch, distances_that_overlap
+from planner.running.launches import Launch, NearOut, distances_that_overlap
 
 _MOST_PATTERNS: Final = 1024
 _MOST_BUCKETS: Final = 4096
@@ -34,6 +34,7 @@ _PLACES: Final = {
     axis: {name: row.axes.index(axis) - len(row.axes) for name, row in ROW.items() if axis in row.axes}
     for axis in "mk"
 }
+_GATHERED_PLACES: Final = {name: place for name, place in _PLACES["m"].items() if name != "a"}
 
 Pattern = tuple[Hashable, int, dict[str, int]]  # the call's key less its rows; the rows; where they lie
 
@@ -41,6 +42,7 @@ Pattern = tuple[Hashable, int, dict[str, int]]  # the call's key less its rows; 
 def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     """From a dispatcher's key, in which an array's entry begins with its type, shape and strides."""
     a, b, out, *rest = key
+    parts = [*key]
     if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2:
         return None
     places = _PLACES["k" if grouped and len(b[1]) == 2 else "m"]
@@ -49,17 +51,16 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
         if out is not None:
             return None
         # The rows are the index's. Of a's own number, it matters only whether its stride is ever taken.
-        a, rows = (a[0], (min(rows, 2), *a[1][1:]), *a[2:]), rest[rest.index("index") + 1][1][0]
-        places = {name: place for name, place in places.items() if name != "a"}
+        parts[0], rows = (a[0], rows > 1, a[1][1:], a[2:]), rest[rest.index("index") + 1][1][0]
+        places = _GATHERED_PLACES
     if rows < 2:
         return None
-    parts: list[Any] = []
-    for name, entry in (("a", a), ("b", b), ("out", out), *zip((None, *rest), rest, strict=False)):
-        if type(entry) is tuple and name in places and len(entry[1]) >= -places[name]:
-            if len(ROW[name].axes) == 1 and len(entry[1]) > 1:
-                return None  # Which of its readings are possible depends on the rows.
-            entry = (entry[0], *_resized(entry[1], entry[2], places[name], rows, None), entry[3:])
-        parts.append(entry)
+    for at, name in enumerate(("a", "b", "out", None, *rest[:-1]) if rest else ("a", "b", "out")):
+        if type(name) is str and name in places and (entry := parts[at]):
+            if len(shape := entry[1]) >= -(place := places[name]):
+                if len(shape) > 1 and len(ROW[name].axes) == 1:
+                    return None  # Which of its readings are possible depends on the rows.
+                parts[at] = entry[0], _resized(shape, entry[2], place, rows, None), entry[3:]
     return tuple(parts), rows, places
 
 
@@ -67,11 +68,12 @@ def _resized(shape: Any, strides: Any, place: int, rows: int, other: int | None)
     """For `other` rows, or for any. A stride that steps over all the rows, or a multiple, grows with them."""
     if shape[place] != rows:
         return shape, strides
-    shape, steps, size = list(shape), list(strides), rows * strides[place]
+    shape, steps = [*shape], [*strides]
     shape[place] = other
-    for axis, stride in enumerate(strides):
-        if size and stride % size == 0:
-            steps[axis] = (stride // rows,) if other is None else stride // rows * other
+    if size := rows * strides[place]:
+        for axis, stride in enumerate(strides):
+            if not stride % size:
+                steps[axis] = (stride // rows,) if other is None else stride // rows * other
     return tuple(shape), tuple(steps)
 
 
@@ -123,12 +125,9 @@ class _Bucket:
 
     def at(self, rows: int, general: Callable[[Any], Launch]) -> Direct:
         fewer, shape = self._edge - rows, self._out_shape
-        near_out = tuple(
-            [
-                (slot, low - fewer * low_step, high - fewer * high_step, harmless)
-                for slot, low, high, harmless, low_step, high_step in self._near_out
-            ]
-        )
+        near_out: NearOut = ()
+        for slot, low, high, harmless, low_step, high_step in self._near_out:
+            near_out += ((slot, low - fewer * low_step, high - fewer * high_step, harmless),)
         shape = (*shape[:-2], rows, shape[-1]) if self._has_rows else shape
         return Direct(self._setting, self._runner_for(rows * self._folded), shape, near_out, general)
 
@@ -187,7 +186,8 @@ class Resizer:
         if may_stand_in and any(map(jit.is_building, awaited)):
             return bucket
         bucket = None
-        with suppress(PlannerError):  # The call's own size may be within a limit that the edge is past.
+        # The call's own size may be within a limit that the edge is past.
+        with driver.on_device(call.device), suppress(PlannerError):
             checked, less = (
                 check(_call_with(call, places, known.rows, size), self._options) for size in (edge, edge - 1)
             )

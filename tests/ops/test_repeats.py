@@ -14,10 +14,11 @@ from planner.arrays.base import Description
 from planner.arrays.cupy_library import CuPyLibrary
 from planner.gpu import faults
 from planner.model.layouts import numpy_dtype
-from planner.ops import experts
+from planner.ops import experts, repeats
 from planner.ops.adoption import rows_of
 from planner.ops.repeats import replayed
 from planner.running import replays
+from planner.running.bounded import Bounded
 from planner.running.products import REPEATS, choose_afresh
 from tests.support.functions import CASES, leaves_of, tensors_of
 from tests.support.pretended_tensors import pretended_tensors
@@ -61,11 +62,17 @@ def holder(arrays, number):
 def assert_replayed_alike(gpu, call, first, later, operators=1):
     for _ in range(2):
         call(*first)
+    assert replays_like_an_ordinary_call(gpu, call, later) == operators
+
+
+def replays_like_an_ordinary_call(gpu, call, later):
+    """How many replays the call took."""
     with mock.patch.object(replays.Replay, "_bind", autospec=True, side_effect=replays.Replay._bind) as bind:
         result, launches, made = observed(gpu, call, later)
-    assert bind.call_count == operators
-    REPEATS.clear()
-    expected, ordinary, temporaries = observed(gpu, call, later)
+    if not bind.called:
+        return 0
+    with mock.patch.object(repeats, "REPEATS", Bounded(100)):
+        expected, ordinary, temporaries = observed(gpu, call, later)
     assert (result.shape, result.dtype, result.stride()) == (
         expected.shape,
         expected.dtype,
@@ -88,6 +95,7 @@ def assert_replayed_alike(gpu, call, first, later, operators=1):
     assert spans[expected.data_ptr()][0] == result.data_ptr()
     for (one, uses), (other, others) in combinations(steps.items(), 2):
         assert one[1] <= other[0] or other[1] <= one[0] or uses[-1] < others[0] or others[-1] < uses[0]
+    return bind.call_count
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -128,6 +136,42 @@ def zeroing(launched):
 @pytest.mark.parametrize(("tokens", "linear"), [(1, True), (1, False), (3, True), (200, True)])
 def test_experts(gpu, tokens, linear, dtype):
     assert_replayed_alike(gpu, planner.moe, layer(tokens, dtype, linear), layer(tokens, dtype, linear))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_function_at_new_lengths(gpu, name):
+    with mock.patch.object(torch.Tensor, "__setitem__", zeroing(gpu[1])):
+        counts = [
+            replays_like_an_ordinary_call(gpu, CASES[name].call, tensors_of(name, 0, rows, torch.bfloat16))
+            for rows in (200, 201, 202, 203, 204, 205, 206, 207, 5000, 11, 1, 2, 129, 600_000 // 50)
+        ]
+    assert all(counts[5:8]) or name == "jagged jagged_bmm"  # Its rows are unaligned here, and so are copied.
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_experts_at_new_token_counts(gpu, dtype):
+    counts = np.random.default_rng(0).permutation([*range(1, 40), *range(40, 3000, 37)]).tolist()
+    replayed = [replays_like_an_ordinary_call(gpu, planner.moe, layer(count, dtype)) for count in counts]
+    assert sum(replayed) > 0.8 * len(counts)
+
+
+def test_a_new_length_is_checked(gpu):
+    for tokens in (200, 201):
+        planner.moe(*layer(tokens))
+    assert is_replayed(lambda: planner.moe(*layer(202)))
+    for place, name in enumerate(["expert_ids", "w_out", "w_out", "expert_ids", "expert_weights"]):
+        tensors = layer(203)
+        tensors[place] = tensors[place][:-1]
+        with pytest.raises(planner.InvalidProblemError, match=f"{name} has shape"):
+            planner.moe(*tensors)
+    assert planner.moe(*layer(0)).shape == (0, 64)
+
+
+def test_lengths_that_no_recording_serves_are_recorded_rarely(gpu):
+    body = mock.Mock(wraps=lambda x: rows_of(x).empty((len(x),), "int32"), __name__="by_length")
+    call = replayed(body)
+    assert all(call(torch.empty(rows)).shape == (rows,) for rows in range(1, 200))
+    assert body.call_count < 199 + 8
 
 
 def test_misaligned_arrays(gpu):
@@ -207,7 +251,7 @@ def test_tuning_forgets_replays(repeated):
     assert not is_replayed(lambda: planner.moe(*repeated))
 
 
-def test_a_recording_that_failed_is_tried_again(gpu):
+def test_a_call_that_was_not_replayed_is_tried_again(gpu):
     tensors = layer(200)
     with mock.patch.object(replays, "MOST_SCRATCH", 0):
         assert not any(is_replayed(lambda: planner.moe(*tensors)) for _ in range(3))

@@ -13,6 +13,7 @@ from planner.backends.base import Runner, innermost_batch, over_members, over_ou
 from planner.backends.cublas import gemm
 from planner.backends.cublas.elementwise import NOTHING, Array, Extent, Kernel, copy_source, epilogue_source
 from planner.backends.cublas.routes import Matrix, Route, is_always_addressable
+from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.layouts import Layout
 from planner.model.problem import RAGGED_AXES, Form, Operand, Problem, matrix_axes
@@ -117,13 +118,16 @@ def resizer(
     if not steps:
         return partial(partial, _any_rows(problem, way, device))
 
+    index = driver.current_index()
+
     def grown(rows: int) -> Runner:
         matrices: dict[str, Any] = {
             field: replace(getattr(way, field), batch_stride=steps[name] * rows)
             for name, field in (("a", "a"), ("out", "product"))
             if name in steps
         }
-        return partial(_any_rows(problem, replace(way, **matrices), device), rows)
+        with driver.on_device(index):
+            return partial(_any_rows(problem, replace(way, **matrices), device), rows)
 
     return grown
 

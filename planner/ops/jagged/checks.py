@@ -8,6 +8,7 @@ from dsl_kernels.elements import FP8, ITEMSIZE
 from planner.arrays.modes import is_traced_size, surely
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.problem import MAX_EXTENT
+from planner.model.symbols import Symbol
 from planner.ops.checks import INDEX_TYPES, ROW_TYPES, dtype_of, expect, is_a, is_integer
 from planner.ops.jagged.sequences import UNCUT
 
@@ -34,11 +35,11 @@ def expect_blocks(blocks: Any, dtypes: Sequence[str]) -> None:
 def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXIS) -> Any:
     if is_traced_size(value):
         return value
-    if not is_integer(value) or surely(value < least):
+    if not (is_integer(value) or is_a(value, Symbol)) or surely(value < least):
         raise InvalidProblemError(f"{name} is {value!r}; give an integer of at least {least}")
     if surely(value > most):
         raise UnsupportedError(f"{name} is {value}; the limit is {most}")
-    return value if isinstance(value, int) else int(value)
+    return value if is_a(value, int, Symbol) else int(value)
 
 
 def expect_cut(max_seq_len: Any) -> Any:

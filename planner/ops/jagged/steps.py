@@ -54,13 +54,13 @@ def _count(offsets: Array) -> int:
 
 @_step(lambda offsets, x, y, total: [_like(x, total)])
 def block_products(batch: Batch, out: Array, x: Array, y: Array, total: int) -> None:
-    each = batch.over(len(x), ("the result", total))
+    each = batch.over(x.shape[0], ("the result", total))
     each.block_products(each.blocks(out), each.rows(x), each.rows(y))
 
 
 @_step(lambda offsets, blocks, y, transposed: [_like(y)])
 def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool) -> None:
-    each = batch.over(len(y), ("blocks", len(blocks)))
+    each = batch.over(y.shape[0], ("blocks", blocks.shape[0]))
     each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed))
 
 
@@ -69,9 +69,9 @@ def _over(
 ) -> tuple[Sequences, Callable[[Array], Part]]:
     """The primitives for an array of rows or of blocks, and what makes parts of such arrays."""
     if blocked:
-        each = batch.over(blocks=("blocks", len(array)), room=room)
+        each = batch.over(blocks=("blocks", array.shape[0]), room=room)
         return each, each.blocks
-    each = batch.over(len(array), room=room)
+    each = batch.over(array.shape[0], room=room)
     return each, each.rows
 
 
@@ -112,25 +112,25 @@ def unpad(batch: Batch, out: Array, dense: Array, blocked: bool, cut: bool, tota
 
 @_step(_like_first)
 def owned(batch: Batch, out: Array, x: Array) -> None:
-    each = batch.over(len(x))
+    each = batch.over(x.shape[0])
     each.combine("copy", each.rows(out), each.rows(x))
 
 
 @_step(_like_first)
 def add(batch: Batch, out: Array, x: Array, y: Array) -> None:
-    each = batch.over(len(x), room=("y", y.shape[1]))
+    each = batch.over(x.shape[0], room=("y", y.shape[1]))
     each.combine("add", each.rows(out), each.rows(x), each.dense(y))
 
 
 @_step(_like_first)
 def multiply(batch: Batch, out: Array, blocks: Array, y: Array) -> None:
-    each = batch.over(blocks=("blocks", len(blocks)), room=("y", min(y.shape)))
+    each = batch.over(blocks=("blocks", blocks.shape[0]), room=("y", min(y.shape)))
     each.combine("multiply", each.blocks(out), each.blocks(blocks), each.dense(y[None]).changed(sequence=0))
 
 
 @_step(lambda offsets, left, right, *shape: [(shape, accumulator(read_as(left)))])
 def overlay(batch: Batch, out: Array, left: Array, right: Array, height: int, width: int) -> None:
-    each = batch.over(blocks=("blocks", len(left)))
+    each = batch.over(blocks=("blocks", left.shape[0]))
     if height and width:
         each.overlay(each.dense(out[None]).changed(sequence=0), each.blocks(left), each.blocks(right))
 
@@ -144,7 +144,7 @@ def _heads_and_tails(each: Sequences, joined: Array) -> tuple[Part, Part]:
 
 @_step(lambda offsets, a, b: [_like(b, a.shape[0] + b.shape[0]), _like(offsets)])
 def prepend(batch: Batch, out: Array, lengthened: Array, a: Array, b: Array) -> None:
-    each = batch.over(len(b))
+    each = batch.over(b.shape[0])
     each.lengthen(lengthened)
     heads, tails = _heads_and_tails(each, each.zeroed(out))
     each.combine("copy", heads, each.dense(a[:, None]))
@@ -155,7 +155,7 @@ def prepend(batch: Batch, out: Array, lengthened: Array, a: Array, b: Array) -> 
     lambda offsets, joined: [_like(joined, n) for n in (_count(offsets), joined.shape[0] - _count(offsets))]
 )
 def split(batch: Batch, a: Array, b: Array, joined: Array) -> None:
-    each = batch.over(len(b))
+    each = batch.over(b.shape[0])
     heads, tails = _heads_and_tails(each, joined)
     each.combine("copy", each.dense(a[:, None]), heads)
     each.combine("copy", each.rows(b), tails)
@@ -163,7 +163,7 @@ def split(batch: Batch, a: Array, b: Array, joined: Array) -> None:
 
 @_step(lambda offsets, a, total: [_like(a, total)])
 def differences(batch: Batch, out: Array, a: Array, total: int) -> None:
-    each = batch.over(len(a), ("the result", total), trim=1)
+    each = batch.over(a.shape[0], ("the result", total), trim=1)
     down = each.rows(a).changed(column=0, width=OWN)
     each.combine("subtract", each.blocks(out), down, down.changed(down.view.row).transposed())
 
@@ -171,7 +171,7 @@ def differences(batch: Batch, out: Array, a: Array, total: int) -> None:
 @_step(lambda offsets, grad, rows: [((rows,), accumulator(read_as(grad)))] * 2)
 def difference_sums(batch: Batch, as_minuend: Array, as_subtrahend: Array, grad: Array, rows: int) -> None:
     """For each element that `differences` read, the sum of its row of `grad` and the sum of its column."""
-    each = batch.over(rows, ("blocks", len(grad)), trim=1)
+    each = batch.over(rows, ("blocks", grad.shape[0]), trim=1)
     blocks = each.blocks(grad)
     each.reduce("sum", each.rows(each.zeroed(as_minuend)).changed(), blocks, rowwise=True)
     each.reduce("sum", each.rows(each.zeroed(as_subtrahend)).changed(1), blocks)
@@ -182,10 +182,10 @@ def _attention(
 ) -> tuple[Sequences, Callable[[Array], Part], Attention]:
     """Where `k` is dense, its columns are the queries and the rows of `q` the keys. Else `bias` is unused."""
     if k.ndim == 2:
-        each = batch.over(len(q))
+        each = batch.over(q.shape[0])
         parts = (each.rows(q), each.rows(k), each.rows(v), None, each.rows(statistics))
         return each, each.rows, Attention(*parts, divisor, bool(masked))
-    each = batch.over(len(q), room=("attn_bias", bias.shape[1]))
+    each = batch.over(q.shape[0], room=("attn_bias", bias.shape[1]))
     queries, turned = each.dense(k).transposed(), each.dense(bias).transposed()
     dense = Attention(
         queries, each.rows(q), each.rows(v), turned, each.dense(statistics), divisor, bool(masked)

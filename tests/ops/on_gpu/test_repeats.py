@@ -53,14 +53,22 @@ def test_experts(library, replayed, tokens, weights):
     assert len(replayed) >= 2
 
 
+def test_experts_at_new_token_counts(library, replayed):
+    for tokens in (300, 301, 299, 290, 317, 270):
+        layer = exact_layer(tokens, 7, 3, seed=tokens)
+        out = planner.moe(**{name: put(library, v) for name, v in layer.items()}, activation="relu")
+        np.testing.assert_array_equal(widen(library.read(out)), reference_layer(layer))
+    assert len(replayed) >= 2
+
+
 def test_embeddings(library, replayed):
     for seed in range(4):
         values = Values(seed)
-        weight, indices = values.small_integers((20, 136)), values.generator.integers(20, size=60)
-        offsets = np.sort([0, *values.generator.integers(60, size=5)])
+        weight, indices = values.small_integers((20, 136)), values.generator.integers(20, size=60 + seed)
+        offsets = np.sort([0, *values.generator.integers(60, size=5 + seed)])
         verify_lookup(library, weight, indices)
-        verify_bags(library, weight, indices, offsets, weights=values.small_integers(60))
-    assert len(replayed) >= 8
+        verify_bags(library, weight, indices, offsets, weights=values.small_integers(60 + seed))
+    assert len(replayed) >= 4
 
 
 @pytest.mark.parametrize("name", ["softmax", "prepend", "attention"])
