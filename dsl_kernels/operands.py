@@ -15,7 +15,7 @@ class Row(NamedTuple):
     name: str
     axes: str  # Those of the product, among m, n and k, along which it varies.
     # Its place in the formula, which decides its gradient. A number may stand for a factor or beta.
-    role: Literal["matrix", "result", "factor", "addend", "beta", "index"]
+    role: Literal["matrix", "result", "factor", "addend", "beta", "index", "part"]
     dtypes: Callable[[str], frozenset[str]]  # Those that it may have, given the type of a.
     takes_beta: bool = False
     stacks_when_ragged: bool = False  # It may have a group axis even if its own axis is the ragged one.
@@ -41,7 +41,7 @@ def _only(dtype: str) -> Callable[[str], frozenset[str]]:
     return lambda _: frozenset({dtype})
 
 
-ROWS: Final = (
+_USUAL: Final = (
     Row("a", "mk", "matrix", _multiplied),
     Row("b", "kn", "matrix", _multiplied),
     Row("out", "mn", "result", _stored),
@@ -53,9 +53,19 @@ ROWS: Final = (
     Row("index", "m", "index", _only("int32")),  # For layers: row t is a[index[t]], which is not checked.
 )
 
+OPERANDS: Final = tuple(row.name for row in _USUAL)  # In the order in which their addresses are passed.
+
+# The arrays of a quantised a or b, besides its values. Only a call that has such an operand has their slots,
+# which follow the others. A list never has.
+PARTS: Final = ("scales", "zero_points", "tensor_scale")
+_RARE: Final = tuple(
+    Row(f"{matrix.name}_{part}", matrix.axes, "part", _scaling) for matrix in _USUAL[:2] for part in PARTS
+)
+RARE: Final = tuple(row.name for row in _RARE)
+
+ROWS: Final = (*_USUAL, *_RARE)
 ROW: Final = {row.name: row for row in ROWS}
-OPERANDS: Final = tuple(ROW)  # In the order in which their addresses are passed.
-SLOT: Final = {name: slot for slot, name in enumerate(OPERANDS)}
+SLOT: Final = {name: slot for slot, name in enumerate(ROW)}
 A, B, OUT, C, BETA, SLOTS = SLOT["a"], SLOT["b"], SLOT["out"], SLOT["c"], SLOT["beta"], len(OPERANDS)
 FACTORS, ADDENDS = (tuple(row.name for row in ROWS if row.role == role) for role in ("factor", "addend"))
 TERMS: Final = tuple(name for name in OPERANDS if name in FACTORS + ADDENDS)

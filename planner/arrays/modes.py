@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from planner.arrays.coded import Coded
 from planner.model.errors import UnsupportedError
 
 
@@ -83,6 +84,8 @@ def _tensors_in(values: Iterable[Any], kind: type) -> list[Any]:
             tensors.append(value)
         elif isinstance(value, dict):
             tensors += _tensors_in(value.values(), kind)
+        elif isinstance(value, Coded):
+            tensors += _tensors_in(value.arrays, kind)
         elif isinstance(value, (list, tuple)):
             tensors += [] if set(map(type, value)) == {int} else _tensors_in(value, kind)
         elif not isinstance(value, (int, float)) and hasattr(value, "__planner_array__"):

@@ -21,6 +21,7 @@ NAME_A_TYPE: Final = 'give out_dtype="float64" for the true values, or "int32" t
 
 # runner(*addresses, offsets, workspace, alpha, beta, stream), by position, with an address for each operand.
 #
+# The RARE operands have one only in a problem with `formats`.
 # An address is 0 for what is absent; alpha and beta are numbers; stream is a raw handle. For a list, the
 # operands' addresses, alpha and beta are tuples with one entry for each member.
 # The plan sees to it that the device is current, the result is not empty, there is at least one group, the

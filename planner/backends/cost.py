@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from dsl_kernels.operands import OPERANDS
 from planner.model.devices import TARGETS, Device
 from planner.model.problem import Problem
 
@@ -59,7 +58,7 @@ def evicted_share(device: Device, distance: float) -> float:
 
 def traffic(problem: Problem) -> int:
     """The bytes that any route must move."""
-    return sum(map(problem.bytes_of, OPERANDS))
+    return sum(map(problem.bytes_of, problem.present))
 
 
 def memory_seconds(size: int, device: Device) -> float:
@@ -75,7 +74,7 @@ def roofline_seconds(
     problem: Problem, device: Device, dtype: str | None = None, slowdown: float = 1
 ) -> float:
     """The longer of the arithmetic, done in `dtype`, and the traffic."""
-    rate = device.peak(dtype or problem.a.dtype, problem.precision) * COMPUTE_EFFICIENCY / slowdown
+    rate = device.peak(dtype or problem.multiplied, problem.precision) * COMPUTE_EFFICIENCY / slowdown
     return max(problem.flops / rate, memory_seconds(traffic(problem), device))
 
 

@@ -24,12 +24,13 @@ class _Interval(NamedTuple):
     high: int
     slot: int
     layout: Layout
+    is_result: bool
 
 
-def overwritten(layouts: Sequence[Layout | None], addresses: Sequence[int]) -> set[int]:
+def overwritten(layouts: Sequence[Layout | None], addresses: Sequence[int], width: int = SLOTS) -> set[int]:
     """The slots of the inputs that share memory with a result. Results that share memory are an error."""
     spans = [
-        _Interval(address + span[0], address + span[1], slot, layout)
+        _Interval(address + span[0], address + span[1], slot, layout, slot % width == OUT)
         for slot, (layout, address) in enumerate(zip(layouts, addresses, strict=True))
         if layout and (span := layout.span) != (0, 0)
     ]
@@ -65,7 +66,7 @@ def check_irregular_results(outs: Sequence[Any]) -> None:
 
 
 def _is_result(interval: _Interval) -> bool:
-    return interval.slot % SLOTS == OUT
+    return interval.is_result
 
 
 def _clusters(spans: list[_Interval]) -> Iterator[list[_Interval]]:
@@ -95,11 +96,11 @@ def _folded(spans: list[_Interval], addresses: Sequence[int]) -> list[_Interval]
 
     pitch = min(pitches, key=lambda pitch: within(widest, pitch)[1] / pitch)
     folded = []
-    for _, _, slot, layout in spans:
+    for _, _, slot, layout, is_result in spans:
         low, width = within(layout, pitch)
         low = (addresses[slot] + low) % pitch
         starts = (low, low - pitch) if low + width > pitch else (low,)  # It wraps round.
-        folded += [_Interval(start, start + width, slot, layout) for start in starts]
+        folded += [_Interval(start, start + width, slot, layout, is_result) for start in starts]
     return folded
 
 

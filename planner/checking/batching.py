@@ -21,15 +21,16 @@ def simplify(problem: Problem) -> Problem:
     axes = _merged(sorted(axes, key=lambda axis: -abs(axis[1]["out"])))
 
     rows: _Axis = (problem.m, {name: op.row_stride for name, op in operands.items()})
-    rows[1]["b"] = 0  # b's rows are K, not M
-    for axis in reversed(axes.copy()):
+    of_b = {name: op.row_stride for name, op in operands.items() if ROW[name].axes == "kn"}
+    rows[1].update(dict.fromkeys(of_b, 0))  # Their rows are K, not M.
+    for axis in [] if problem.format_of("a") else axes[::-1]:  # Blocks start anew in each matrix.
         # What has no rows of its own must be the same for the whole matrix.
         shared = not any(stride for name, stride in axis[1].items() if "m" not in ROW[name].axes)
         if shared and (folded := _joined(axis, rows)):
             rows = folded
             axes.remove(axis)
     m, row_strides = rows
-    row_strides = {**row_strides, "b": problem.b.row_stride}
+    row_strides = row_strides | of_b
 
     axes = sorted(axes, key=lambda axis: axis[0]) or [(1, dict.fromkeys(operands, 0))]
     simplified = {

@@ -10,12 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dsl_kernels.operands import BETA, FACTORS, OPERANDS, OUT, SCALES, SLOT, SLOTS
+from dsl_kernels.operands import BETA, FACTORS, OPERANDS, OUT, PARTS, RARE, ROW, ROWS, SCALES, SLOT, SLOTS
+from dsl_kernels.quantized.formats import Format
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
+from planner.arrays.coded import Coded
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.layouts import Layout, Spec
 from planner.model.problem import MAX_GROUPS
+
+FORMATS = "formats"  # It is the first term, so that reading an unpacked call as a plain one fails at once.
 
 
 class Arguments(NamedTuple):
@@ -54,7 +58,21 @@ class Arguments(NamedTuple):
     def operands(self) -> list[Any]:
         values = [*self[: OUT + 1], *map(self.terms.get, OPERANDS[OUT + 1 :])]
         values[BETA] = self.beta
-        return values
+        return [*values, *map(self.terms.get, RARE)] if FORMATS in self.terms else values
+
+    def unpacked(self) -> Arguments:
+        """With a quantised a or b as its values, and its other arrays and the FORMATS among the terms."""
+        if not (isinstance(self.a, Coded) or isinstance(self.b, Coded)):
+            return self
+        terms: dict[str, Any] = {
+            FORMATS: tuple([x.format if isinstance(x, Coded) else None for x in self[:2]])
+        }
+        values = {}
+        for name, operand in zip("ab", self, strict=False):
+            if isinstance(operand, Coded):
+                values[name], *parts = operand.arrays
+                terms |= {f"{name}_{part}": array for part, array in zip(PARTS, parts, strict=True)}
+        return self._replace(terms=terms | self.terms, **values)
 
 
 class Options(NamedTuple):
@@ -79,7 +97,7 @@ class Scalars(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    layouts: tuple[Layout | None, ...]  # SLOTS for each product, one product after another
+    layouts: tuple[Layout | None, ...]  # `width` for each product, one product after another
     scalars: tuple[Scalars, ...]
     is_list: bool
     offsets: Layout | None
@@ -88,6 +106,12 @@ class Call:
     library: Library | None  # None when every array is a Spec
     device: int | None
     has_lazy: bool  # some array is conjugated or negated without its memory showing it
+    formats: tuple[Format | None, ...] = ()  # of a and b, if either is quantised
+
+    @property
+    def width(self) -> int:
+        """The number of slots of each product."""
+        return len(ROW) if self.formats else SLOTS
 
     def name(self, slot: int) -> str:
         return slot_name(slot, self.is_list)
@@ -95,7 +119,7 @@ class Call:
 
 def slot_name(slot: int, is_list: bool) -> str:
     member, operand = divmod(slot, SLOTS)
-    return f"{OPERANDS[operand]}[{member}]" if is_list else OPERANDS[operand]
+    return f"{OPERANDS[operand]}[{member}]" if is_list else ROWS[slot].name
 
 
 def is_sequence(value: Any) -> bool:
@@ -197,6 +221,7 @@ def values_of(arguments: Arguments, is_list: bool) -> list[Any]:
 
 def adopt(arguments: Arguments, is_list: bool, stream: int | None, offsets_dtype: str = "int64") -> Arguments:
     """The arguments with DLPack producers, prepared operands and Python boundaries turned into arrays."""
+    arguments = arguments if is_list else arguments.unpacked()
     libraries = (arrays.find_library(value) for value in flattened(arguments.operands, is_list))
     into = next(filter(None, libraries), None)
 
@@ -210,6 +235,7 @@ def adopt(arguments: Arguments, is_list: bool, stream: int | None, offsets_dtype
         if name == "out" and value is not None and not _is_writable(value):
             raise InvalidProblemError("out is read-only; give an array that can be written")
         require_side(name, value)
+        refuse_quantized(name, value)
         return arrays.adopt(value, name, into, stream)
 
     return with_host_scales_as_numbers(arguments.mapped(convert), is_list)
@@ -218,6 +244,14 @@ def adopt(arguments: Arguments, is_list: bool, stream: int | None, offsets_dtype
 def require_side(name: str, value: Any) -> None:
     if hasattr(value, "__planner_array__") and value.side != name:
         raise InvalidProblemError(f"{name} was prepared with side={value.side!r}; it serves only as that")
+
+
+def refuse_quantized(name: str, value: Any) -> None:
+    if isinstance(value, Coded):
+        raise UnsupportedError(
+            f"{name} is or holds a Quantized, which may be a or b of a product that is no list, or a weight "
+            "of moe; join a list's matrices by Quantized.stack, or pass its .dequantize(dtype)"
+        )
 
 
 def flattened(values: Iterable[Any], is_list: bool) -> Iterator[Any]:
@@ -294,7 +328,7 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
     layouts: list[Layout | None] = []
     scalars = []
     for member in members_of(arguments) if is_list else [arguments]:
-        for operand, value in zip(OPERANDS, member.operands, strict=True):
+        for operand, value in zip(ROW, member.operands, strict=False):
             name = slot_name(len(layouts), is_list)
             is_number = operand in SCALES and as_number(value) is not None
             absent = is_number or (value is None and operand not in ("a", "b"))
@@ -328,4 +362,5 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
         library=describer.library,
         device=describer.device,
         has_lazy=describer.has_lazy,
+        formats=arguments.terms.get(FORMATS, ()),
     )

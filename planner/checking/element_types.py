@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ELEMENTS, FP8
+from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ELEMENTS, FLOATS, FP8
 from dsl_kernels.operands import OUT, ROWS, A, B
 from planner.checking.calls import Options
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import dtype_name
+from planner.model.problem import multiplied_type
+
+
+def beside_quantized(a: str, b: str, formats: Sequence[Any]) -> str:
+    """The type that both operands count as, where either is quantised."""
+    if (dtype := multiplied_type(a, b, formats)) not in FLOATS:
+        raise InvalidProblemError(
+            f"{'b' if formats[A] else 'a'} is {dtype}; beside a quantised operand it must be of a float "
+            "type, or be a Quantized too"
+        )
+    return dtype
 
 
 def result_dtype(dtypes: Sequence[Any], names: Sequence[str], complex_scalars: bool, options: Options) -> str:

@@ -171,6 +171,8 @@ def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes) -> _Shape:
     row = ROWS[slot]
     if row.role == "matrix":
         return _padded(layout.strides, sizes, {-2 if slot == A else -1} & set(sizes.dropped))
+    if row.role == "part":
+        return _padded(layout.strides, sizes)
     if row.role == "result":
         return _padded(layout.strides, sizes, sizes.dropped)
     if len(row.axes) == 1:

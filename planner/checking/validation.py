@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from dsl_kernels.formula import ACTIVATION_NAMES
-from dsl_kernels.operands import BETA, OPERANDS, OUT, SLOTS, A, B, C
+from dsl_kernels.operands import BETA, OPERANDS, OUT, ROW, SLOTS, A, B, C
 from planner.checking import shapes
 from planner.checking.batching import simplify
 from planner.checking.calls import Call, Options, Scalars
-from planner.checking.element_types import result_dtype
+from planner.checking.element_types import beside_quantized, result_dtype
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, dtype_name
 from planner.model.problem import Offsets, Operand, Problem, list_of
@@ -34,8 +34,13 @@ def check(call: Call, options: Options) -> Checked:
         return _check_list(call, options)
     a, b = call.layouts[A], call.layouts[B]
     assert a is not None and b is not None
+    if call.formats:
+        a, b = (
+            x._replace(shape=f.elements(x.shape)) if f else x
+            for x, f in zip((a, b), call.formats, strict=True)
+        )
     sizes = shapes.grouped_sizes(a, b, call) if options.grouped else shapes.dense_sizes(a, b, OPERANDS)
-    problem, out = _problem(call.layouts, OPERANDS, call.scalars[0], sizes, options)
+    problem, out = _problem(call.layouts, tuple(ROW), call.scalars[0], sizes, options, call.formats)
     problem = _guarded(problem, _names_type(call, options))
     extent = 0
     if call.offsets is not None:
@@ -88,7 +93,7 @@ def _check_list(call: Call, options: Options) -> Checked:
 
 
 def _names_type(call: Call, options: Options) -> bool:
-    return options.out_dtype is not None or any(call.layouts[OUT::SLOTS])
+    return options.out_dtype is not None or any(call.layouts[OUT :: call.width])
 
 
 def _guarded(problem: Problem, type_is_named: bool) -> Problem:
@@ -105,10 +110,18 @@ def _tiny(problem: Problem) -> Problem:
 
 
 def _problem(
-    layouts: Sequence[Any], names: Sequence[str], scalars: Scalars, sizes: shapes.Sizes, options: Options
+    layouts: Sequence[Any],
+    names: Sequence[str],
+    scalars: Scalars,
+    sizes: shapes.Sizes,
+    options: Options,
+    formats: tuple[Any, ...] = (),
 ) -> tuple[Problem, Layout]:
     """One product with its batch axes as given, and the layout of its result."""
-    dtype = result_dtype([layout and layout.dtype for layout in layouts], names, scalars.is_complex, options)
+    dtypes = [layout and layout.dtype for layout in layouts]
+    if formats:
+        dtypes[A] = dtypes[B] = beside_quantized(dtypes[A], dtypes[B], formats)
+    dtype = result_dtype(dtypes, names, scalars.is_complex, options)
     out = shapes.result_layout(names[OUT], layouts[OUT], dtype, sizes, options.activation)
     operands: list[Any] = [
         layout
@@ -131,7 +144,9 @@ def _problem(
         operands[A],
         operands[B],
         operands[OUT],
-        tuple(operands[OUT + 1 :]),
+        tuple(operands[OUT + 1 : SLOTS]),
+        formats=formats,
+        rare=tuple(operands[SLOTS:]),
         batch=sizes.stack or (1,),
         activation=options.activation,
         precision=options.precision or "strict",

@@ -10,7 +10,8 @@ from typing import Any, Final
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS, ITEMSIZE, exact_integer_depth
 from dsl_kernels.formula import ACTIVATIONS, GATES
-from dsl_kernels.operands import ADDENDS, FACTORS, IN_EPILOGUE, OPERANDS, ROW, SLOT
+from dsl_kernels.operands import ADDENDS, FACTORS, IN_EPILOGUE, OPERANDS, RARE, ROW, SLOT, SLOTS
+from dsl_kernels.quantized.formats import Format
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 
 MAX_EXTENT: Final = 2**31 - 1
@@ -30,7 +31,12 @@ RAGGED_AXES: Final = {Form.RAGGED_ROWS: "m", Form.RAGGED_SUM: "k", Form.RAGGED_C
 
 def matrix_axes(name: str) -> str:
     """Those of an operand's rows and columns."""
-    return ROW[name].axes if ROW[name].role == "matrix" else "mn"
+    return ROW[name].axes if ROW[name].role in ("matrix", "part") else "mn"
+
+
+def multiplied_type(a: Any, b: Any, formats: Sequence[Any]) -> Any:
+    """What a quantised operand stands for: the other's type, or bfloat16 if that is quantised too."""
+    return "bfloat16" if all(formats) else b if formats[0] else a
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +116,9 @@ class Problem:
     unit_beta: bool = True  # beta is the number 1, or there is no c
     must_fit: bool = False  # a value may pass the result's int32, which nobody named: that is an error
     members: tuple[Problem, ...] = ()
+    # Both are empty unless a or b is quantised. Its own record is then that of its stored values.
+    formats: tuple[Format | None, ...] = ()  # of a and b
+    rare: tuple[Operand | None, ...] = ()  # in the order of RARE
 
     @property
     def gated(self) -> bool:
@@ -125,15 +134,15 @@ class Problem:
 
     @property
     def operands(self) -> tuple[Operand | None, ...]:
-        """In the order of OPERANDS."""
-        return (self.a, self.b, self.out, *self.others)
+        """In the order of their slots."""
+        return (self.a, self.b, self.out, *self.others, *self.rare)
 
     def __getitem__(self, name: str) -> Any:
-        return self.operands[SLOT[name]]
+        return self.operands[slot] if (slot := SLOT[name]) < SLOTS or self.rare else None
 
     @property
     def present(self) -> dict[str, Operand]:
-        return {name: operand for name, operand in zip(OPERANDS, self.operands, strict=True) if operand}
+        return {name: operand for name, operand in zip(ROW, self.operands, strict=False) if operand}
 
     @property
     def terms(self) -> tuple[tuple[str, str], ...]:
@@ -143,6 +152,8 @@ class Problem:
     def with_operands(self, operands: Mapping[str, Operand | None], **changes: Any) -> Problem:
         """With these operands and no others."""
         a, b, out, *others = map(operands.get, OPERANDS)
+        if self.rare:
+            changes = {"rare": tuple(map(operands.get, RARE)), **changes}
         return replace(self, **{"a": a, "b": b, "out": out, "others": tuple(others), **changes})
 
     def mapped(self, change: Callable[[Operand], Operand], **changes: Any) -> Problem:
@@ -158,7 +169,17 @@ class Problem:
     @property
     def accumulator(self) -> str:
         """The narrowest type in which a route may sum."""
-        return ELEMENTS[self.a.dtype].accumulator
+        return ELEMENTS[self.multiplied].accumulator
+
+    @property
+    def multiplied(self) -> str:
+        """The type of a, or the one that a quantised a stands for."""
+        return multiplied_type(self.a.dtype, self.b.dtype, self.formats) if self.formats else self.a.dtype
+
+    def format_of(self, name: str) -> Format | None:
+        """That of the quantised operand which this one is, or is a part of."""
+        is_part = name in ("a", "b") or name in RARE
+        return self.formats[SLOT[name[0]]] if self.formats and is_part else None
 
     @property
     def is_too_deep(self) -> bool:
@@ -196,7 +217,10 @@ class Problem:
         """The extents that go with the strides of the operand called `name`."""
         sizes = {"m": self.m, "k": self.k, "n": self.out_n if name == "out" else self.n}
         stack = self.batch if self.form is Form.DENSE else (self.groups if self[name].batch_stride else 1,)
-        return (*stack, *map(sizes.__getitem__, matrix_axes(name)))
+        extents = map(sizes.__getitem__, matrix_axes(name))
+        if format := self.format_of(name):
+            return (*stack, *format.extents(name[2:] or "values", *extents))
+        return (*stack, *extents)
 
     def layout_of(self, name: str) -> Layout:
         return Layout(self[name].dtype, self.shape_of(name), self[name].strides, self[name].alignment)

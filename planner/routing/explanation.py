@@ -36,7 +36,7 @@ def headline(problem: Problem) -> str:
         parts.append(f"{problem.groups} groups")
     elif problem.batch_count > 1:
         parts.append(f"batch {' x '.join(map(str, problem.batch))}")
-    inputs = " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
+    inputs = " x ".join(dict.fromkeys(str(problem.format_of(name) or problem[name].dtype) for name in "ab"))
     parts.append(f"{inputs}{' as tf32' if problem.precision == 'tf32' else ''} -> {problem.out.dtype}")
     scaled = [] if problem.unit_alpha else ["alpha"]
     parts += dict.fromkeys([*scaled, *(name for name in (*FACTORS, *ADDENDS, "index") if problem[name])])
@@ -113,7 +113,7 @@ def copies(arguments: Arguments, checked: Checked) -> tuple[str, ...]:
                 remarks.append(f"{name} is a conjugated or negated view, so a call copies it first.")
             layouts.append(layout if is_read else None)
             addresses.append(library.address(value) if library else 0)
-    for slot in sorted(aliasing.overwritten(layouts, addresses)):
+    for slot in sorted(aliasing.overwritten(layouts, addresses, call.width)):
         remarks.append(f"out overlaps {call.name(slot)}, so a call on these arrays copies that first.")
     if call.offsets is not None and not call.offsets_on_host and not call.offsets.is_contiguous:
         remarks.append("The boundaries are strided, so a call copies them first.")

@@ -136,6 +136,7 @@ def bucket_of(problem: Problem) -> str:
         operands = filter(None, (member.operands[place] for member in problem.members or (problem,)))
         if kinds := sorted(set(map(_kind_of, operands))):
             words.append(f"{name} {' or '.join(kinds)}")
+    words += [f"{name} {format}" for name, format in zip("ab", problem.formats, strict=False) if format]
     if problem.offsets and problem.offsets.on_host:
         words.append("host offsets")
     return ", ".join([*words, problem.activation or "no activation", problem.precision])

@@ -7,13 +7,13 @@ from collections.abc import Callable, Hashable
 from operator import attrgetter, getitem, is_not
 from typing import Any
 
-from dsl_kernels.operands import BETA, FACTORS, OUT, SCALES, SLOT, SLOTS, A, B
+from dsl_kernels.operands import BETA, FACTORS, OPERANDS, OUT, RARE, SCALES, SLOT, SLOTS, A, B
 from planner import arrays
 from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.arrays.stand_ins import Noted, Recording, StandIn, Unrecordable
 from planner.backends.base import Candidate
 from planner.checking import aliasing, calls
-from planner.checking.calls import Arguments, Options
+from planner.checking.calls import FORMATS, Arguments, Options
 from planner.checking.validation import Checked, check, check_options
 from planner.gpu import driver, lifetimes
 from planner.model.errors import InvalidProblemError
@@ -77,6 +77,21 @@ def _read(arguments: tuple[Any, ...], readers: dict[type, Any] = READERS) -> _Re
         key += (type(beta),)
     if alpha != 1.0 or beta != 1.0:
         key += (alpha == 1.0, alpha == 0.0, beta == 1.0, beta == 0.0)
+    return key, addresses, alpha, beta
+
+
+def _read_any(arguments: Arguments, is_list: bool) -> _Reading:
+    """Lists too, and calls with quantised operands that have been unpacked."""
+    if FORMATS not in (terms := arguments.terms):
+        return read_list(arguments) if is_list else _read(arguments)
+    usual = {name: value for name, value in terms.items() if name in OPERANDS}
+    key: Any
+    key, addresses, alpha, beta = _read(arguments._replace(terms=usual))
+    key += (FORMATS, terms[FORMATS])
+    for name in RARE:
+        part_key, address = READERS[type(part := terms.get(name))](part)
+        key += (name, part_key) if part_key else ()
+        addresses.insert(-1, address)
     return key, addresses, alpha, beta
 
 
@@ -161,9 +176,9 @@ class Dispatcher:
             return []
         if is_list and self._lists and (results := self._lists.run(given, stream)):
             return results
-        given = calls.with_host_scales_as_numbers(given, is_list)
+        given = calls.with_host_scales_as_numbers(given if is_list else given.unpacked(), is_list)
         try:
-            key, *reading = read_list(given) if is_list else _read(given)
+            key, *reading = _read_any(given, is_list)
         except _NOT_READABLE:
             pass
         else:
@@ -211,7 +226,7 @@ class Dispatcher:
         if any(map(is_not, outs, calls.flattened([arguments.out], is_list))):
             aliasing.check_irregular_results(outs)
         try:
-            key, *reading = read_list(arguments) if is_list else _read(arguments)
+            key, *reading = _read_any(arguments, is_list)
         except _NOT_READABLE:
             calls.describe(arguments, self._options)  # says which argument is at fault
             raise

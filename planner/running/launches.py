@@ -48,7 +48,7 @@ def _aligned(size: int) -> int:
 class Launch:
     """Holds no arrays, and may run from many threads at once.
 
-    `values` and `addresses` have SLOTS entries for each product, and then one for the group boundaries.
+    `values` and `addresses` have `Call.width` entries for each product, and then one for the boundaries.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Launch:
     ) -> None:
         call = checked.call
         self.checked = checked
-        self._library, self._index = library, index
+        self._library, self._index, self._width = library, index, call.width
         self.record = record
         self._promised_workspace = promised_workspace
         self._scratch = candidate.scratch if checked.needs_backend else 0
@@ -74,7 +74,7 @@ class Launch:
 
         # What the runner touches: not a c that beta=0 leaves unread, nor boundaries that are copied anyway.
         touched = [
-            None if slot % SLOTS == C and call.scalars[slot // SLOTS].zero_beta else layout
+            None if slot % call.width == C and call.scalars[slot // SLOTS].zero_beta else layout
             for slot, layout in enumerate(checked.layouts)
         ]
         self._device_offsets = call.offsets is not None and not call.offsets_on_host
@@ -126,7 +126,7 @@ class Launch:
             handle = self.stream_of(stream)
             values = values_of(Arguments._make(arguments), self.checked.call.is_list)
             if library.mark_written:  # first, as a call may be interrupted once it has written
-                library.mark_written([out for out in values[OUT::SLOTS] if out is not None])
+                library.mark_written([out for out in values[OUT :: self._width] if out is not None])
             for slot, layout in self._allocated:
                 values[slot] = library.empty(layout.shape, layout.dtype, index, handle)
                 addresses[slot] = library.address(values[slot])
@@ -136,14 +136,14 @@ class Launch:
                 with library.on_stream(index, handle):  # an asynchronous allocator frees on the current one
                     self.execute(values, addresses, alpha, beta, workspace, handle)
                 arrays.hold((*values, workspace), index, stream)
-        return values[OUT::SLOTS] if self.checked.call.is_list else values[OUT]
+        return values[OUT :: self._width] if self.checked.call.is_list else values[OUT]
 
     def check(self, arguments: Arguments, addresses: list[int], workspace: Any, stream: Any) -> None:
         """Raise what `run` would, short of memory running out, and write nothing."""
         values = values_of(arguments, self.checked.call.is_list)
         self.check_besides_arrays(values[-1], addresses, workspace, stream)
         if self.checked.needs_backend:
-            if any(out is not None and self._library.is_lazy(out) for out in values[OUT::SLOTS]):
+            if any(out is not None and self._library.is_lazy(out) for out in values[OUT :: self._width]):
                 raise InvalidProblemError(_LAZY_OUT)
             self._overwritten(addresses)
 
@@ -228,7 +228,7 @@ class Launch:
             addresses[slot] = 0
         for slot, layout in self._lazy:
             if library.is_lazy(values[slot]):
-                if slot % SLOTS == OUT:
+                if slot % self._width == OUT:
                     raise InvalidProblemError(_LAZY_OUT)
                 with library.on_stream(self._index, stream):
                     held.append(library.resolved(values[slot], layout))
@@ -260,7 +260,7 @@ class Launch:
                 return set()
         seen, found = self._last_aliasing
         if seen != addresses:
-            found = aliasing.overwritten(self._layouts, addresses)
+            found = aliasing.overwritten(self._layouts, addresses, self._width)
             self._last_aliasing = addresses.copy(), found
         return found
 

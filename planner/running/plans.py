@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from dsl_kernels.operands import OUT, ROWS, SCALES, SLOTS
+from dsl_kernels.operands import OUT, ROWS, SCALES
 from planner.arrays import NUMPY, modes
 from planner.arrays.modes import torch_is_watching
 from planner.backends.base import Candidate, Guarantee
@@ -49,7 +49,7 @@ def make_plan(arguments: Arguments, options: Options, target: str | None, max_sm
     choice = placement.choices(checked, options, target, max_sms)
     given = {name: _numbers_in(arguments.named().get(name)) for name in SCALES}
     numbers = {name: number for name, number in given.items() if number is not None}
-    if any(checked.call.layouts[OUT::SLOTS]):  # A call without out still gets its type.
+    if any(checked.call.layouts[OUT :: checked.call.width]):  # A call without out still gets its type.
         options = options._replace(out_dtype=checked.problem.out.dtype)
     remarks = explanation.copies(arguments, checked)
     return Plan(Basis(checked, options, numbers, choice, max_sms, remarks), choice.winner)
@@ -164,6 +164,7 @@ class Plan:
 
     def _bind(self, given: Arguments, workspace: Any) -> Bound:
         # The caller's lists may change later.
+        given = given if calls.is_sequence(given.a) else given.unpacked()
         own = given.mapped(lambda _, value: list(value) if isinstance(value, list) else value)
         call = partial(self._dispatcher.run, own, workspace, None)
         return binding.bind(own, self._checked(own, workspace, None), workspace, call)
@@ -277,6 +278,12 @@ def _require_planned(planned: Checked, given: Checked) -> None:
     if (before.is_list, len(before.scalars)) != (now.is_list, len(now.scalars)):
         what = [f"a list of {len(c.scalars)}" if c.is_list else "one array" for c in (now, before)]
         raise InvalidProblemError("a is {}; the plan is for {}".format(*what))
+    for name, was, is_now in zip(
+        "ab", before.formats or (None, None), now.formats or (None, None), strict=True
+    ):
+        if was != is_now:
+            now_is, planned_for = ("an array" if each is None else repr(each) for each in (is_now, was))
+            raise InvalidProblemError(f"{name} is {now_is}; the plan is for {planned_for}. Plan again")
     if before.offsets and now.offsets:
         name, planned_name = ("ends" if call.ends else "offsets" for call in (now, before))
         if name != planned_name:
@@ -293,7 +300,10 @@ def _require_planned(planned: Checked, given: Checked) -> None:
                 raise InvalidProblemError(f"{name} {state} one")
             continue
         if any_rows and "m" in (axes := ROWS[slot].axes):
-            old = _with_rows_of(new, old, planned.ragged_extent, given.ragged_extent, axes == "m")
+            rows = planned.ragged_extent, given.ragged_extent
+            if planned.problem.format_of(name):  # Its arrays count bytes or blocks.
+                rows = old.shape[0], new.shape[0]
+            old = _with_rows_of(new, old, *rows, axes == "m")
         _require_same(name, old, new)
 
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from dsl_kernels.operands import OPERANDS, OUT, ROW
+from dsl_kernels.operands import OUT, ROW
 from planner.backends.base import Candidate
-from planner.checking.calls import Call, Options
+from planner.checking.calls import FORMATS, Call, Options
 from planner.checking.validation import Checked, check
 from planner.gpu import driver
 from planner.model.errors import PlannerError, UnsupportedError
@@ -46,6 +46,8 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2:
         return None
     places = _PLACES["k" if grouped and len(b[1]) == 2 else "m"]
+    if FORMATS in rest and any(f"{name}_scales" in rest for name in "ab" if name in places):
+        return None  # The number of blocks is not linear in the rows.
     rows = a[1][places["a"]]
     if "index" in rest:
         if out is not None:
@@ -79,7 +81,7 @@ def _resized(shape: Any, strides: Any, place: int, rows: int, other: int | None)
 
 def _call_with(call: Call, places: dict[str, int], rows: int, other: int) -> Call:
     layouts = list(call.layouts)
-    for slot, (name, layout) in enumerate(zip(OPERANDS, layouts, strict=True)):
+    for slot, (name, layout) in enumerate(zip(ROW, layouts, strict=False)):
         if layout and name in places and len(layout.shape) >= -places[name]:
             shape, strides = _resized(layout.shape, layout.strides, places[name], rows, other)
             layouts[slot] = layout._replace(shape=shape, strides=strides)

@@ -97,7 +97,7 @@ class UploadingLaunch:
                 return result
             driver.synchronize(stream)  # A report, as of an overflow, must come before `out` is written.
             faults.reports_of(self._index).raise_any(None, "this call or an earlier one")
-            for slot in range(OUT, len(values) - 1, SLOTS):
+            for slot in range(OUT, len(values) - 1, call.width):
                 values[slot] = self._fetch(slot, values[slot], on_gpu[slot], stream)
         return values[OUT::SLOTS] if call.is_list else values[OUT]
 
@@ -110,7 +110,7 @@ class UploadingLaunch:
             if layout is None or layout.is_empty:
                 continue
             buffers[slot] = self._library.empty((layout.span[1],), "uint8", self._index, stream)
-            if slot % SLOTS != OUT:
+            if slot % self._on_gpu.call.width != OUT:
                 source = values[slot] if self._keeps_strides(slot) else np.ascontiguousarray(values[slot])
                 driver.copy(self._library.address(buffers[slot]), source.ctypes.data, layout.span[1], stream)
                 driver.synchronize(stream)  # `source` may be a temporary

@@ -1,0 +1,1 @@
+"""Kernels that expand quantised matrices, and that quantise."""
