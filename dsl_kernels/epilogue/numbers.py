@@ -17,7 +17,11 @@ _FP8_NAN: Final = 0x7F
 
 def load(dtype: str, address: Int64, number: Any, enabled: Boolean | bool = True) -> Any:
     """An element of global memory as a `number`; zero where not enabled."""
-    return decode(dtype, ptx.load_bits(ITEMSIZE[dtype], address, enabled), number)
+    return decode(dtype, fetch(dtype, address, enabled), number)
+
+
+def fetch(dtype: str, address: Int64, enabled: Boolean | bool = True) -> Any:
+    return ptx.load_bits(ITEMSIZE[dtype], address, enabled)
 
 
 def store(dtype: str, address: Int64, value: Any, enabled: Boolean | bool = True) -> None:
