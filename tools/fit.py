@@ -32,6 +32,7 @@ Tables = dict[str, dict[str, float]]
 _IN_USE = {
     "hopper": constants.HOPPER,
     "portable": constants.PORTABLE,
+    "tiny": constants.TINY,
     "passes": constants.PASSES,
     "cublas passes": constants.CUBLAS_PASSES,
     **constants.CUBLAS,

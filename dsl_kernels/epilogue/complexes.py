@@ -77,7 +77,9 @@ class ComplexFormula:
 
     def fetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean) -> Any:
         array = self.arrays[name]
-        return fetch(array.dtype, array.at(row, col), inside & self.reads_c if ROW[name].takes_beta else inside)
+        return fetch(
+            array.dtype, array.at(row, col), inside & self.reads_c if ROW[name].takes_beta else inside
+        )
 
     def value(self, name: str, fetched: Any) -> Complex:
         return decode(self.arrays[name].dtype, fetched, self.number)

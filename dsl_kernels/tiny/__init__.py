@@ -1,1 +1,1 @@
-"""The GEMM kernel for many tiny products, real or complex: threads share each matrix, without tensor cores."""
+"""The GEMM kernel for many tiny products, real or complex. It uses no tensor cores."""

@@ -13,7 +13,7 @@ THREADS: Final = 128
 
 @dataclass(frozen=True, kw_only=True)
 class TinyConfig(TileConfig):
-    """A thread computes `turns` patches of `rows` x `cols` results together, reading `depth` terms at once."""
+    """A thread computes `turns` patches of `rows` x `cols` results together, `depth` terms at a time."""
 
     m: int = LONGEST_SIDE
     n: int = LONGEST_SIDE
@@ -36,13 +36,13 @@ class ComplexConfig(TinyConfig):
 
 def configs(dtype: str) -> tuple[TinyConfig, ...]:
     """A small patch, a middling one and a large one."""
-    kind = ComplexConfig if dtype in COMPLEX else TinyConfig
-    words = ITEMSIZE[ELEMENTS[dtype].accumulator] // 4
-    if words == 1:
-        return kind(rows=1, cols=1, turns=2, resident=8), kind(rows=4, cols=1, resident=7), kind(rows=8, cols=2, resident=4)
-    if words == 2:
-        return kind(rows=1, cols=1, turns=2, resident=6), kind(rows=4, cols=1, resident=5), kind(rows=8, cols=2, resident=3)
-    return kind(rows=1, cols=1, resident=7), kind(rows=4, cols=1, resident=4), kind(rows=4, cols=2, resident=3)
+    kind, size = ComplexConfig if dtype in COMPLEX else TinyConfig, ITEMSIZE[ELEMENTS[dtype].accumulator]
+    small, middling, large = {4: (8, 7, 4), 8: (6, 5, 3), 16: (7, 3, 3)}[size]
+    return (
+        kind(rows=1, cols=1, turns=2 if size < 16 else 1, resident=small),
+        kind(rows=4, cols=1, resident=middling),
+        kind(rows=8 if size < 16 else 4, cols=2, resident=large),
+    )
 
 
 class Walk:
@@ -53,7 +53,16 @@ class Walk:
     keeps its place and steps over a whole number of lines, which takes no division.
     """
 
-    def __init__(self, config: TinyConfig, m: Any, n: Any, batches: Any, thread: Any, threads: Any, select: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        config: TinyConfig,
+        m: Any,
+        n: Any,
+        batches: Any,
+        thread: Any,
+        threads: Any,
+        select: Callable[..., Any],
+    ) -> None:
         self._select = select
         self.down, self.across = (m - 1) // config.rows + 1, (n - 1) // config.cols + 1
         lines, line = threads // self.across, thread // self.across

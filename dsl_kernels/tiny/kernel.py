@@ -23,7 +23,9 @@ def launch(spec: Constexpr, geometry: Geometry, *flat: Call) -> None:
 
 
 @cute.jit
-def launch_complex(spec: Constexpr, geometry: Geometry, alpha_im: Float64, beta_im: Float64, *flat: Call) -> None:
+def launch_complex(
+    spec: Constexpr, geometry: Geometry, alpha_im: Float64, beta_im: Float64, *flat: Call
+) -> None:
     _launch(spec, *unpacked(spec, geometry, flat), (alpha_im, beta_im))
 
 
@@ -56,7 +58,9 @@ class Worker:
     def __init__(self, spec: Any, arguments: Arguments, imaginary: tuple[Any, Any]) -> None:
         self.spec, self.arguments, self.imaginary = spec, arguments, imaginary
         geometry = arguments.geometry
-        self.m, self.n, self.k, self.batches = map(Uint32, (geometry.m, geometry.n, geometry.k, geometry.batches))
+        self.m, self.n, self.k, self.batches = map(
+            Uint32, (geometry.m, geometry.n, geometry.k, geometry.batches)
+        )
         thread = Uint32(cute.arch.block_idx()[0] * THREADS + cute.arch.thread_idx()[0])
         threads = Uint32(cute.arch.grid_dim()[0] * THREADS)
         self.walk = Walk(spec.config, self.m, self.n, self.batches, thread, threads, ptx.select)
@@ -103,7 +107,9 @@ class Patch:
         self.terms = Int32(ptx.select(exists, worker.k, 0))
         rows = _spread(line, walk.down, spec.config.rows, worker.m)
         cols = _spread(walk.place, walk.across, spec.config.cols, worker.n)
-        self.results = [(row, col, exists & has_row & has_col) for row, has_row in rows for col, has_col in cols]
+        self.results = [
+            (row, col, exists & has_row & has_col) for row, has_row in rows for col, has_col in cols
+        ]
         a, b = self.group.matrix("a", spec.a.dtype), self.group.matrix("b", spec.b.dtype)
         self.sides = (
             (a.dtype, [a.at(row, 0) for row, _ in rows], a.distance(0, 1)),
@@ -116,7 +122,10 @@ class Patch:
     def fetch_factors(self, term: Int32) -> list[list[Any]]:
         """The bits of a column of a and of a row of b. Past the last term they are zero."""
         return [
-            [self.stored.fetch(dtype, start + Int64(Uint32(term)) * step, term < self.terms) for start in starts]
+            [
+                self.stored.fetch(dtype, start + Int64(Uint32(term)) * step, term < self.terms)
+                for start in starts
+            ]
             for dtype, starts, step in self.sides
         ]
 

@@ -41,6 +41,10 @@ class PortableConstants(Constants):
     an element keep its SM busy. unaligned_row: however short it is. skipped: results outside the array."""
 
 
+class TinyConstants(Constants):
+    """instruction, line: a warp's instruction, and each line that it touches in L1. wait: for memory."""
+
+
 class PassConstants(Constants):
     """Copies before a product and sums after it. pack_cached: for as much as fits in L2."""
 
@@ -59,6 +63,7 @@ PATH: Final = Path(__file__).with_suffix(".json")
 _STORED: Final = json.loads(PATH.read_text())
 HOPPER: Final = HopperConstants(_STORED["hopper"].items())
 PORTABLE: Final = PortableConstants(_STORED["portable"].items())
+TINY: Final = TinyConstants(_STORED["tiny"].items())
 PASSES: Final = PassConstants(_STORED["passes"].items())
 CUBLAS_PASSES: Final = CublasPassConstants(_STORED["cublas passes"].items())
 # By cuBLAS's family of kernels. "pairs" and "singles" load 16-bit elements so, for want of alignment.

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF
+from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, FP8, HALF
 from planner.bench.toolkit import Toolkit, on_host
 from planner.bench.workloads import Arrays, Workload
 from planner.tuning.judging import WrongResultError, of_product
@@ -23,6 +23,7 @@ class Checker:
     def __init__(self, toolkit: Toolkit, workload: Workload, arrays: Arrays, blocks: int = 8) -> None:
         self._toolkit, self._workload, self._arrays = toolkit, workload, arrays
         self._blocks = functools.partial(workload.blocks, arrays, most=blocks)
+        self._double = "complex128" if workload.dtype in COMPLEX else "float64"
         self._blank: Any = -1 if workload.dtype in BYTE_INTEGERS else math.nan
         if "c" in arrays:  # it is the result too, so each run changes it
             self._blank = arrays["c"] * 1
@@ -46,8 +47,8 @@ class Checker:
         return max(shares)
 
     def _wide(self, array: Any) -> Any:
-        """In float64, and on the host if the activation, which NumPy evaluates, will need it there."""
-        wide = self._toolkit.cast(array, "float64")
+        """In double precision, and on the host if the activation, which NumPy evaluates, will need it there."""
+        wide = self._toolkit.cast(array, self._double)
         return on_host(wide) if self._workload.activation else wide
 
     def _expect(self) -> Iterator[tuple[Any, Any, Any]]:
@@ -57,8 +58,8 @@ class Checker:
             drawn = np.random.default_rng(0).permutation(len(a))[:CHECKED_ROWS]
             rows = self._toolkit.upload(np.unique([0, len(a) - 1, *drawn]))
             a = cast(a, "float16") if self._workload.dtype in FP8 else a  # PyTorch cannot index fp8
-            a, b = cast(a[rows], "float64"), cast(b, "float64")
-            sums, sizes = self._wide(a @ b), self._wide(abs(a) @ abs(b))
+            a, b = cast(a[rows], self._double), cast(b, self._double)
+            sums, sizes = self._wide(a @ b), self._wide(abs(a) @ abs(b)).real
             terms = {name: self._arrays[name] for name, _ in problem.terms}
             terms = {name: self._wide(x[rows] if x.ndim == 2 else x) for name, x in terms.items()}
             yield rows, of_product(problem, len(b), sums, sizes, terms, None, None), sizes

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from planner.bench.cases import Suite
 from planner.bench.products import product_case
-from planner.bench.workloads import Product, Residual, table
+from planner.bench.workloads import Packed, Product, Residual, table
 
 
 def _suite(title: str, products: list[Product], name: Callable[[Product], str] = Product.sides) -> Suite:
@@ -17,6 +17,7 @@ _DENSE = [Product(*shape) for shape in table()["dense_mnk"]]
 _FEW_TILES = [product for product in _DENSE if product.m * product.n <= 1024 * 1024]
 _LAYERS = table()["linear_layers"]
 _TYPES = ("int8", ""), ("float8_e4m3fn", ""), ("float32", "tf32"), ("float32", "strict"), ("float64", "")
+_TINY_TYPES = "float64", "complex128", "float32", "complex64", "bfloat16"
 
 DENSE = _suite("Dense bfloat16 products, M x N x K", [each for each in _DENSE if each not in _FEW_TILES])
 SKINNY = _suite(
@@ -31,6 +32,11 @@ RESIDUAL = _suite("out += a @ b in bfloat16, M x N x K", [Residual(*mnk) for mnk
 BATCHED = _suite(
     "Batched bfloat16 products, M x N x K",
     [Product(m, n, k, batch) for batch, m, n, k in table()["batched_lmnk"]],
+)
+TINY = _suite(
+    "Many tiny products, M x N x K",
+    [Packed(m, n, k, batch, dtype=dtype) for dtype in _TINY_TYPES for batch, m, n, k in table()["tiny_lmnk"]],
+    lambda product: f"{product.sides()} {product.dtype}",
 )
 BIAS = _suite(
     "Bias and activation in bfloat16, M x N x K",

@@ -12,7 +12,7 @@ from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF
 from planner.bench.cases import Call
 from planner.bench.specialists import Tiles, is_usable, quack_product, quack_tiles
 from planner.bench.toolkit import Toolkit, open_toolkit
-from planner.bench.workloads import Arrays, Listed, Product, Ragged, Residual, Workload
+from planner.bench.workloads import Arrays, Listed, Packed, Product, Ragged, Residual, Workload
 
 MOST_LOOPED_GROUPS = 512  # beyond this a loop only measures launches, and takes long to capture
 
@@ -109,6 +109,7 @@ def _even_split(multiply: Callable[..., Any], workload: Ragged, arrays: Arrays) 
 
 def _quack_variants(workload: Workload) -> list[Tiles]:
     plain = isinstance(workload, Product | Ragged) and workload.dtype in HALF and not workload.activation
+    plain = plain and not isinstance(workload, Packed)  # Its TMA cannot address such short rows.
     return quack_tiles(workload) if plain and is_usable("quack") else []
 
 

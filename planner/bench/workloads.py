@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 import planner
-from dsl_kernels.elements import ELEMENTS, ITEMSIZE
+from dsl_kernels.elements import COMPLEX, ELEMENTS, ITEMSIZE
 from planner.bench.cases import Model, Settings
 from planner.bench.toolkit import Toolkit
 from planner.model.errors import InvalidProblemError
@@ -154,7 +154,7 @@ class Product(Workload):
 
     @property
     def flops(self) -> float:
-        return 2.0 * (self.batch or 1) * self.m * self.n * self.k
+        return (8.0 if self.dtype in COMPLEX else 2.0) * (self.batch or 1) * self.m * self.n * self.k
 
     def sides(self) -> str:
         return f"{self.batch} of " * bool(self.batch) + f"{self.m} x {self.n} x {self.k}"
@@ -174,6 +174,13 @@ class Product(Workload):
             yield from ((arrays["a"][i], arrays["b"][i], out[i]) for i in _spread(self.batch, most))
         else:
             yield arrays["a"], arrays["b"], out
+
+
+class Packed(Product):
+    """A batch whose matrices all lie row by row."""
+
+    def layout(self) -> dict[str, Any]:
+        return {name: stored._replace(transposed=False) for name, stored in super().layout().items()}
 
 
 class Residual(Product):

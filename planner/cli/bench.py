@@ -26,6 +26,7 @@ SUITES = {
     "linear": dense.LINEAR,
     "residual": dense.RESIDUAL,
     "batched": dense.BATCHED,
+    "tiny": dense.TINY,
     "bias": dense.BIAS,
     "types": dense.TYPES,
     "unaligned": dense.UNALIGNED,

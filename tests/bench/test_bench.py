@@ -31,7 +31,7 @@ from planner.bench import (
 )
 from planner.bench.cases import Case, Contender, Model, Outcome, Result, Settings, Trial, rehearse
 from planner.bench.products import Data, product_case
-from planner.bench.workloads import Listed, Product, Ragged, Residual
+from planner.bench.workloads import Listed, Packed, Product, Ragged, Residual
 from planner.cli import main
 from planner.gpu import driver
 from planner.model import devices
@@ -43,6 +43,7 @@ SIZES = (24, 0, 8, 40)
 WORKLOADS = [
     Product(16, 32, 64),
     Product(16, 32, 64, 3),
+    Packed(3, 3, 3, 70, dtype="complex64"),
     Residual(16, 32, 64),
     Product(16, 32, 64, activation="silu"),
     Product(16, 32, 64, dtype="float64"),

@@ -162,7 +162,8 @@ def test_tile_numbers_stay_in_int32():
 
     for count in (2**30 + 5, 2**31 - 1000):
         for candidate in batch_of(count).estimates:
-            assert 0 < candidate.detail.geometry.blocks < 2**31 - count
+            room = 2**31 if "tiny" in candidate.config else 2**31 - count  # That kernel counts unsigned.
+            assert 0 < candidate.detail.geometry.blocks < room
     with pytest.raises(planner.UnsupportedError, match="tiles, past the limit"):
         batch_of(2**31 - 1)
 

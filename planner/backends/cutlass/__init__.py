@@ -21,6 +21,7 @@ from planner.backends.cutlass.lowering import lower
 from planner.backends.cutlass.portable import PORTABLE
 from planner.backends.cutlass.routes import Choice, IllegalChoiceError, Route, count_tiles, most_tiles
 from planner.backends.cutlass.running import Kernels
+from planner.backends.cutlass.tiny import TINY, WHERE_TINY
 from planner.gpu import driver, faults
 from planner.model.devices import Device
 from planner.model.errors import UnsupportedError
@@ -39,8 +40,8 @@ class CutlassBackend:
             return "its kernels need compute capability 8.0, and {} has {}.{}".format(
                 device.name, *device.capability
             )
-        if problem.a.dtype in COMPLEX:
-            return f"its kernels multiply real types, not {problem.a.dtype}"
+        if problem.a.dtype in COMPLEX and not TINY.tilings(problem):
+            return f"its kernels multiply {problem.a.dtype} only {WHERE_TINY}"
         if least_splits(problem) > 1 and not can_split(problem):
             depth = exact_integer_depth(problem.a.dtype, problem.b.dtype)
             return f"K = {problem.k} could overflow int32; for {problem.form.value}, K up to {depth} works"

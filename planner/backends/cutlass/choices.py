@@ -8,11 +8,12 @@ from dataclasses import replace
 from math import ceil, isqrt
 from typing import Final
 
-from dsl_kernels.elements import BYTE_INTEGERS, exact_integer_depth
+from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, exact_integer_depth
 from dsl_kernels.hopper.config import LINE_BYTES
 from planner.backends.cutlass.hopper import HOPPER
 from planner.backends.cutlass.portable import PORTABLE
 from planner.backends.cutlass.routes import Choice, count_tiles
+from planner.backends.cutlass.tiny import TINY
 from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import Form, Problem
@@ -45,7 +46,7 @@ def labelled(words: str, problem: Problem, device: Device) -> Iterator[Choice]:
 def is_on_the_menu(words: str) -> bool:
     """Whether some problem has a choice that reads like this."""
     tile = re.sub(r"( swapped)?( split \d+)?$", "", words)
-    return tile in map(str, HOPPER.configs() | PORTABLE.configs())
+    return tile in map(str, HOPPER.configs() | PORTABLE.configs() | TINY.configs())
 
 
 def can_split(problem: Problem) -> bool:
@@ -67,6 +68,9 @@ def _count_stages(problem: Problem) -> int:
 
 def _tilings(problem: Problem, device: Device, any_size: bool = False) -> Iterator[tuple[Choice, bool]]:
     """Each with whether to try splitting K."""
+    yield from ((choice, False) for choice in TINY.tilings(problem, any_size))
+    if problem.a.dtype in COMPLEX:
+        return
     large, small = PORTABLE.tilings(problem)
     if not HOPPER.serves(problem, device):
         yield from ((large, True), (small, True))

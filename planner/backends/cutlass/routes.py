@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
@@ -54,6 +55,10 @@ class Family(ABC):
     def resident(self, config: Any) -> int:
         """The blocks that an SM's registers hold."""
         return 1
+
+    def launcher(self, spec: GemmSpec, function: Callable[..., None]) -> Callable[..., None]:
+        """The loaded kernel as a function of a geometry and a runner's arguments."""
+        return function
 
     def boxes(self, spec: GemmSpec) -> list[Any]:
         """Those of the tensor maps that a list's records hold, for a, b and the result."""

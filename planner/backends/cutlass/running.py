@@ -20,7 +20,7 @@ class Kernels:
     def __init__(self, route: Route, arch: str) -> None:
         self._route = route
         self._geometry = route.geometry._replace(faults=faults.address_here(faults.Kind.BOUNDARIES))
-        self._multiply = jit.load(gemm.kernel(route.spec, arch))
+        self._multiply = route.choice.family.launcher(route.spec, jit.load(gemm.kernel(route.spec, arch)))
         self._starts, _ = route.workspace()
         slots = (B, A) if route.choice.swapped else (A, B)
         self._packs = [
