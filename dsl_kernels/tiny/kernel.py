@@ -82,8 +82,8 @@ class Worker:
 
         sums = _sum(add_terms, [patch.zeros() for patch in patches], Int32(self.k), self.spec.config.depth)
         terms = [patch.fetch_terms() for patch in patches]  # No load can pass a store.
-        for patch, *rest in zip(patches, sums, terms, strict=True):
-            patch.finish(*rest)
+        for patch, totals, fetched in zip(patches, sums, terms, strict=True):
+            patch.finish(totals, fetched)
         return entry, line
 
 

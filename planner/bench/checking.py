@@ -47,7 +47,7 @@ class Checker:
         return max(shares)
 
     def _wide(self, array: Any) -> Any:
-        """In double precision, and on the host if the activation, which NumPy evaluates, will need it there."""
+        """In double precision, and on the host if there is an activation, which NumPy evaluates."""
         wide = self._toolkit.cast(array, self._double)
         return on_host(wide) if self._workload.activation else wide
 

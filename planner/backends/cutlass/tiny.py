@@ -6,7 +6,7 @@ from typing import Any, Final, NamedTuple
 
 from dsl_kernels.elements import COMPLEX
 from dsl_kernels.formula import ACTIVATIONS
-from dsl_kernels.operands import ROW
+from dsl_kernels.operands import IN_FORMULA, ROW
 from dsl_kernels.spec import GemmSpec, OperandSpec
 from dsl_kernels.tiny.config import LONGEST_SIDE, THREADS, TinyConfig, configs
 from planner.backends import constants, cost
@@ -35,7 +35,9 @@ class Tiny(Family):
         """Rows are chosen for at their bucket's edge, so it is N and K that rule out a patch too large."""
         side = max(problem.n, problem.k)
         is_many = problem.batch[-1] >= _LEAST_BATCH or problem.m > _FEW_ROWS
-        if problem.form is not Form.DENSE or problem["index"] or problem.gated or side > LONGEST_SIDE:
+        if side > LONGEST_SIDE or problem.form is not Form.DENSE or problem.gated:
+            return []
+        if not problem.present.keys() <= IN_FORMULA:
             return []
         worth = (is_many, is_many and side > 4, is_many and problem.n > 8)
         menu = zip(configs(problem.a.dtype), worth, strict=True)
