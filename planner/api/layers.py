@@ -116,6 +116,7 @@ def moe(
     activation: str | Callable[[Array], Array] | None = "swiglu",
     bias_in: Array = None,
     bias_out: Array = None,
+    batch_invariant: bool = False,
 ) -> Array:
     """A mixture-of-experts layer. With e = expert_ids[t, j], row t of the result is the sum over j of
 
@@ -123,8 +124,10 @@ def moe(
 
     `x` is (T, H), `w_in` (E, H, 2I) with a gated activation and (E, H, I) with a plain one, and `w_out` (E,
     I, H). `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A callable
-    `activation` gets a matrix with a row for each slot, and must treat each row by itself.
+    `activation` gets a matrix with a row for each slot, and must treat each row by itself. With
+    `batch_invariant`, a token's bits depend neither on the other tokens nor on their number.
     """
+    batch_invariant = expect_flag("batch_invariant", batch_invariant)
     arrays = {
         "x": x,
         "w_in": w_in,
@@ -138,5 +141,5 @@ def moe(
     if needs_torch(arrays) or (callable(activation) and is_tensor(x)):
         from planner.autograd import experts as operators
 
-        return operators.moe(arrays, activation)
-    return experts.layer(arrays, activation)
+        return operators.moe(arrays, activation, batch_invariant)
+    return experts.layer(arrays, activation, batch_invariant)

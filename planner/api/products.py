@@ -38,20 +38,21 @@ def matmul(
     out_dtype: Any = None,
     precision: str | None = None,
     backend: Any = "auto",
+    batch_invariant: bool = False,
     stream: Any = None,
 ) -> Any:
     """activation(alpha * row_scale * a @ b + beta * c + bias), with shapes as in `numpy.matmul`.
 
     Arrays are CuPy, PyTorch or NumPy, and the result is of their kind. `alpha` may hold one factor for each
     column and `row_scale` one for each row. `backend="auto"` takes the fastest route; a named one runs or
-    raises.
+    raises. With `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
     """
     if c is bias is row_scale is None and type(alpha) is type(beta) is float and alpha == beta == 1.0:
         terms = _NO_TERMS
     else:
         terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     arguments = (a, b, out, terms, beta, None, None)
-    return _run(arguments, (False, activation, out_dtype, precision, backend), stream)
+    return _run(arguments, (False, activation, out_dtype, precision, backend, batch_invariant), stream)
 
 
 def grouped_matmul(
@@ -70,6 +71,7 @@ def grouped_matmul(
     out_dtype: Any = None,
     precision: str | None = None,
     backend: Any = "auto",
+    batch_invariant: bool = False,
     stream: Any = None,
 ) -> Any:
     """`matmul` for each group, given by G + 1 boundaries (`offsets`) or G running totals (`ends`).
@@ -81,7 +83,7 @@ def grouped_matmul(
         check_groups(len(a))
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     arguments = (a, b, out, terms, beta, offsets, ends)
-    return _run(arguments, (True, activation, out_dtype, precision, backend), stream)
+    return _run(arguments, (True, activation, out_dtype, precision, backend, batch_invariant), stream)
 
 
 def plan(
@@ -98,6 +100,7 @@ def plan(
     out_dtype: Any = None,
     precision: str | None = None,
     backend: Any = "auto",
+    batch_invariant: bool = False,
     target: str | None = None,
     max_sms: int | None = None,
 ) -> Plan:
@@ -107,7 +110,7 @@ def plan(
     """
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     arguments = Arguments(a, b, out, terms, beta)
-    options = Options(False, activation, out_dtype, precision, backend)
+    options = Options(False, activation, out_dtype, precision, backend, batch_invariant)
     return uncompiled(make_plan, arguments, options, target, max_sms)
 
 
@@ -127,13 +130,14 @@ def plan_grouped(
     out_dtype: Any = None,
     precision: str | None = None,
     backend: Any = "auto",
+    batch_invariant: bool = False,
     target: str | None = None,
     max_sms: int | None = None,
 ) -> Plan:
     """`plan` for `grouped_matmul`. A plan for ragged rows accepts any T."""
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     arguments = Arguments(a, b, out, terms, beta, offsets, ends)
-    options = Options(True, activation, out_dtype, precision, backend)
+    options = Options(True, activation, out_dtype, precision, backend, batch_invariant)
     return uncompiled(make_plan, arguments, options, target, max_sms)
 
 
@@ -154,7 +158,7 @@ def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> A
         dispatcher = dispatcher_for(*options)
     except TypeError:  # an option that cannot be hashed, so cannot be valid
         check_options(Options(*options))
-        chooser.backends_for(options[-1])
+        chooser.backends_for(Options(*options).backend)
         raise
     if _last_call.needed_gradient:
         if either_needs_gradient(arguments[A], arguments[B]):

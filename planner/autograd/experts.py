@@ -26,16 +26,16 @@ from planner.ops.repeats import replayed
 _BY_TOKEN = dict.fromkeys(("x", "expert_ids", "expert_weights", "result"), "t-")
 
 
-def moe(tensors: dict[str, Any], activation: Any) -> Tensor:
+def moe(tensors: dict[str, Any], activation: Any, invariant: bool) -> Tensor:
     tensors = {**tensors, **{name: autocast(tensors[name]) for name in ("x", "w_in", "w_out")}}
     # A callable's own parameters would get only their rank's share of the gradient.
-    return call(partial(_layer, activation), tensors, axes=lambda: {} if callable(activation) else _BY_TOKEN)[
-        0
-    ]
+    layer = partial(_layer, activation, invariant)
+    return call(layer, tensors, axes=lambda: {} if callable(activation) else _BY_TOKEN)[0]
 
 
 def _layer(
     activation: Any,
+    invariant: bool,
     x: Tensor,
     w_in: Tensor,
     w_out: Tensor,
@@ -47,27 +47,29 @@ def _layer(
     check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out)
     if dtype_of(expert_weights) not in ROW_TYPES:
         expert_weights = expert_weights.float()
-    _build_ahead((x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out), activation)
+    _build_ahead((x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out), activation, invariant)
     routing, roomy = _moe_route(expert_ids, w_in.shape[0]), roomy_type(x.dtype)
     if callable(activation):
-        before = _moe_expand(x, w_in, bias_in, None, x.dtype, *routing)
+        before = _moe_expand(x, w_in, bias_in, None, x.dtype, invariant, *routing)
         z, late = activation(before), None
         check_activated(z, before, w_out)
         z = z if z.dtype == x.dtype else z.to(roomy)
     else:
         early, late = (None, activation) if needs_gradient((x, w_in, bias_in)) else (activation, None)
-        z = _moe_expand(x, w_in, bias_in, early, roomy, *routing)
-    return [_moe_contract(z, w_out, bias_out, expert_weights, late, *routing)]
+        z = _moe_expand(x, w_in, bias_in, early, roomy, invariant, *routing)
+    return [_moe_contract(z, w_out, bias_out, expert_weights, late, invariant, *routing)]
 
 
-def _build_ahead(tensors: tuple[Any, ...], activation: Any) -> None:
+def _build_ahead(tensors: tuple[Any, ...], activation: Any, invariant: bool) -> None:
     """Not while a program is traced: its tensors have no memory, and its sizes may be symbols."""
     if all(each is None or (is_in_memory(each) and each.is_cuda) for each in tensors):
         if not torch.jit.is_tracing():
             wanted = tuple(
                 each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors
             )
-            ahead.build_once(rows_of(tensors[0]), rehearse, tensors, activation, wanted)
+            ahead.build_once(
+                rows_of(tensors[0]).invariant_if(invariant), rehearse, tensors, activation, wanted
+            )
 
 
 @replayed_operator
@@ -108,21 +110,24 @@ def _moe_expand(
     bias: Tensor | None,
     activation: str | None,
     dtype: torch.dtype,
+    invariant: bool,
     order: Tensor,
     boundaries: Tensor,
     tokens: Tensor,
     places: Tensor,
 ) -> Tensor:
     name = str(dtype).removeprefix("torch.")
-    return _expand(x, w_in, bias, activation, name, order, boundaries, tokens, places)
+    return _expand(x, w_in, bias, activation, name, invariant, order, boundaries, tokens, places)
 
 
 @partial(replayed, is_public=False)
-def _expand(x: Any, w_in: Any, bias: Any, activation: str | None, dtype: str, *sorted_slots: Any) -> Any:
+def _expand(
+    x: Any, w_in: Any, bias: Any, activation: str | None, dtype: str, invariant: bool, *sorted_slots: Any
+) -> Any:
     routing = Routing(*sorted_slots)
     rows, x, w_in, bias, _ = adopt(x=x, w_in=w_in, bias_in=bias, expert_ids=routing.order)
     expect("x", x, ROW_TYPES, (routing.places.shape[0], "hidden"))  # a traced program may get other sizes
-    return experts.expand(rows, x, w_in, bias, routing, activation, dtype)
+    return experts.expand(rows.invariant_if(invariant), x, w_in, bias, routing, activation, dtype)
 
 
 @_moe_expand.fake
@@ -133,9 +138,11 @@ def _(inputs: Any) -> Tensor:
 
 @Operator
 def _moe_expand_backward(
-    z_grad: Tensor, x: Tensor, w_in: Tensor, routing: list[Tensor], wanted: list[bool]
+    z_grad: Tensor, x: Tensor, w_in: Tensor, routing: list[Tensor], wanted: list[bool], invariant: bool
 ) -> list[Tensor]:
-    return expand_backward(rows_of(x), narrow, z_grad, x, w_in, Routing(*routing), wanted)
+    return expand_backward(
+        rows_of(x).invariant_if(invariant), narrow, z_grad, x, w_in, Routing(*routing), wanted
+    )
 
 
 @_moe_expand_backward.fake
@@ -145,7 +152,7 @@ def _(inputs: Any) -> list[Tensor]:
 
 
 def _save_expansion(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, w_in, bias, ctx.activation, _, *routing = inputs
+    x, w_in, bias, ctx.activation, _, ctx.invariant, *routing = inputs
     ctx.save_for_backward(x, w_in, bias if ctx.activation else None, *routing)
 
 
@@ -153,10 +160,10 @@ def _differentiate_expansion(ctx: Any, saved: Any, grad: Tensor, wanted: Any) ->
     x, w_in, bias, *routing = saved
     if ctx.activation:  # The program was traced without gradients, so nothing was kept.
         grad = activation_backward(
-            _moe_expand(x, w_in, bias, None, grad.dtype, *routing), grad, ctx.activation
+            _moe_expand(x, w_in, bias, None, grad.dtype, ctx.invariant, *routing), grad, ctx.activation
         )
     flags = list(wanted[:3])
-    gradients = _moe_expand_backward(grad, x, w_in, routing, flags)
+    gradients = _moe_expand_backward(grad, x, w_in, routing, flags, ctx.invariant)
     return dict(zip(keep_wanted(wanted._fields[:3], flags), gradients, strict=True))
 
 
@@ -172,6 +179,7 @@ def _moe_contract(
     bias: Tensor | None,
     weights: Tensor,
     activation: str | None,
+    invariant: bool,
     order: Tensor,
     boundaries: Tensor,
     tokens: Tensor,
@@ -180,7 +188,13 @@ def _moe_contract(
     rows, z, w_out, bias, weights = adopt(x=z, w_out=w_out, bias_out=bias, expert_weights=weights)
     expect("expert_weights", weights, ROW_TYPES, places.shape)
     return experts.contract(
-        rows, z, w_out, bias, weights, Routing(order, boundaries, tokens, places), activation
+        rows.invariant_if(invariant),
+        z,
+        w_out,
+        bias,
+        weights,
+        Routing(order, boundaries, tokens, places),
+        activation,
     )
 
 
@@ -199,10 +213,12 @@ def _moe_contract_backward(
     routing: list[Tensor],
     activation: str | None,
     wanted: list[bool],
+    invariant: bool,
 ) -> list[Tensor]:
+    rows = rows_of(z).invariant_if(invariant)
     z_grad = z.new_empty(z.shape, dtype=roomy_type(z.dtype))
     return contract_backward(
-        rows_of(z), narrow, grad, z, w_out, bias, weights, Routing(*routing), activation, wanted, z_grad
+        rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), activation, wanted, z_grad
     )
 
 
@@ -215,7 +231,7 @@ def _(inputs: Any) -> list[Tensor]:
 
 
 def _save_contraction(ctx: Any, inputs: Any, output: Tensor) -> None:
-    z, w_out, bias, weights, ctx.activation, *routing = inputs
+    z, w_out, bias, weights, ctx.activation, ctx.invariant, *routing = inputs
     ctx.is_spent = False
     ctx.save_for_backward(z, w_out, bias, weights, *routing)
 
@@ -241,13 +257,15 @@ def _differentiate_contraction(ctx: Any, saved: Any, grad: Tensor, wanted: Any) 
     if ctx.activation is not None and _is_last_use(z, grad, w_out, bias, weights):
         ctx.is_spent = True
         torch.autograd.graph.increment_version(z)
-        z = z.detach()
+        z, rows = z.detach(), rows_of(z).invariant_if(ctx.invariant)
         with torch._C._DisableAutocast():
             gradients = contract_backward(
-                rows_of(z), narrow, grad, z, w_out, bias, weights, Routing(*routing), ctx.activation, flags, z
+                rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), ctx.activation, flags, z
             )
     else:
-        gradients = _moe_contract_backward(grad, z, w_out, bias, weights, routing, ctx.activation, flags)
+        gradients = _moe_contract_backward(
+            grad, z, w_out, bias, weights, routing, ctx.activation, flags, ctx.invariant
+        )
     return dict(zip(keep_wanted(wanted._fields[:4], flags), gradients, strict=True))
 
 

@@ -78,6 +78,7 @@ _OPTIONS = {
     "out_dtype": "ScalarType?",  # None for the int32 that integer operands give by default
     "precision": "str?",
     "backend": "str",
+    "batch_invariant": "bool",
     "keep": "bool",
 }
 _AXES = {name: COLUMN if operands.ROW[name].axes == "n" else ROW for name in TERMS}
@@ -92,7 +93,9 @@ _SCHEMA = (
 
 def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The fields of Arguments and Options."""
-    beta_array, bounds, ends, scale, beta, activation, dtype, precision, backend, _ = inputs[2 + len(TERMS) :]
+    beta_array, bounds, ends, scale, beta, activation, dtype, precision, backend, invariant, _ = inputs[
+        2 + len(TERMS) :
+    ]
     terms = {}
     for name, at in _TERM_PLACES:
         if inputs[at] is not None:
@@ -103,7 +106,7 @@ def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]
             break
     beta = beta if beta_array is None else beta_array
     arguments = inputs[0], inputs[1], None, terms, beta, None if ends else bounds, bounds if ends else None
-    return arguments, (bounds is not None, activation, dtype, precision, _decode_backend(backend))
+    return arguments, (bounds is not None, activation, dtype, precision, _decode_backend(backend), invariant)
 
 
 def _check_shapes(inputs: Any) -> None:
@@ -278,6 +281,8 @@ def _linear_gradients(
         if "a" in wanted:
             gradients["a"] = reshaped(_operand_gradient(plain, grad, b.mH, a), inputs.a.shape)
         if "b" in wanted:
+            if plain.batch_invariant:  # This sums over the rows, so it may as well take the fastest route.
+                plain = plain._replace(batch_invariant=False)
             gradients["b"] = reshaped(_operand_gradient(plain, a.mH, grad, b), inputs.b.shape)
     return gradients
 
@@ -314,7 +319,7 @@ def _operand_gradient(plain: Any, left: Tensor, right: Tensor, operand: Tensor) 
     shape = product_shape(left, right, plain.offsets, plain.ends)
     is_whole = len(shape) == operand.ndim and surely(prod(shape) == operand.numel())
     dtype = operand.dtype if is_whole else roomy_type(operand.dtype)
-    if is_column_major(operand):
+    if not plain.batch_invariant and is_column_major(operand):  # Only rows are kept apart.
         gradient = product(*plain._replace(a=right.mT, b=left.mT, out_dtype=dtype))[0].mT
     else:
         gradient = product(*plain._replace(a=left, b=right, out_dtype=dtype))[0]

@@ -89,7 +89,8 @@ def _settings(options: Options, a_dtype: torch.dtype, out: Any, differentiable: 
     # Only a type that the caller named may saturate.
     is_default = dtype == torch.int32 and out is None and options.out_dtype is None
     keep = differentiable and activation in ACTIVATION_NAMES and not ACTIVATIONS[activation].selects
-    return activation, None if is_default else dtype, options.precision, encode_backend(options.backend), keep
+    route = options.precision, encode_backend(options.backend), bool(options.batch_invariant)
+    return activation, None if is_default else dtype, *route, keep
 
 
 def _run(arguments: Arguments, options: Options) -> Any:

@@ -108,7 +108,7 @@ class Backend(Protocol):
         """Whether its runners take the host address of host offsets. Otherwise the plan uploads them."""
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
-        """Why it cannot run the problem, or None if it can."""
+        """Why it cannot run the problem, or None if it can. `batch_invariant` is its to keep or refuse."""
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         """Its candidates, at least one, for a problem that it did not refuse.

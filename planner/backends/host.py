@@ -132,6 +132,16 @@ def _strips(views: _Views, wide: str, gated: bool) -> Iterator[_Views]:
         yield strip | {cut: _widened(strip[cut], wide)}
 
 
+def _single_rows(views: _Views, wide: str) -> Iterator[_Views]:
+    """BLAS picks its order of summing by sizes and strides, so each row goes through the very same calls."""
+    for entry in np.ndindex(views["out"].shape[:-2]):
+        matrices = _cut(views, entry)
+        matrices["b"] = _widened(matrices["b"], wide)
+        for place in range(len(matrices["out"])):
+            row = _cut(matrices, (), m=slice(place, place + 1))
+            yield row | {"a": np.array(row["a"], wide, order="C")}
+
+
 def _views(problem: Problem, addresses: Sequence[int]) -> _Views:
     """Every operand has the whole batch axes, or the group axis."""
     stack = problem.batch if problem.form is Form.DENSE else (problem.groups,)
@@ -163,7 +173,8 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
     # float64 holds every sum of byte products exactly, and has a BLAS.
     wide = "float64" if problem.accumulator == "int32" else problem.accumulator
     is_plain = not (multiply or problem.terms or problem.scaled or problem.activation)
-    is_direct = is_plain and problem.a.dtype == problem.out.dtype == wide
+    by_row = problem.batch_invariant and not multiply  # Ozaki's, at a fixed count, keeps rows apart.
+    is_direct = is_plain and not by_row and problem.a.dtype == problem.out.dtype == wide
 
     def run(*arguments: Any) -> None:
         *addresses, offsets, _workspace, alpha, beta, _stream = arguments
@@ -178,7 +189,7 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
                 if is_direct and part["out"].flags.c_contiguous:
                     np.matmul(part["a"], part["b"], out=part["out"])
                     continue
-                for strip in _strips(part, wide, problem.gated):
+                for strip in _single_rows(part, wide) if by_row else _strips(part, wide, problem.gated):
                     _finish(problem, (multiply or np.matmul)(strip["a"], strip["b"]), strip, alpha, beta)
 
     return run

@@ -9,8 +9,15 @@ from planner.bench.products import product_case
 from planner.bench.workloads import Packed, Product, Residual, table
 
 
-def _suite(title: str, products: list[Product], name: Callable[[Product], str] = Product.sides) -> Suite:
-    return Suite(title, lambda settings: [product_case(name(each), each, settings) for each in products])
+def _suite(
+    title: str,
+    products: list[Product],
+    name: Callable[[Product], str] = Product.sides,
+    flags: tuple[str, ...] = (),
+) -> Suite:
+    return Suite(
+        title, lambda settings: [product_case(name(each), each, settings, flags=flags) for each in products]
+    )
 
 
 _DENSE = [Product(*shape) for shape in table()["dense_mnk"]]
@@ -27,6 +34,7 @@ SKINNY = _suite(
 LINEAR = _suite(
     "Linear layers of language models in bfloat16, M x N x K",
     [Product(m, n, k) for n, k in _LAYERS["weights_nk"] for m in _LAYERS["rows"]],
+    flags=("batch_invariant",),
 )
 RESIDUAL = _suite("out += a @ b in bfloat16, M x N x K", [Residual(*mnk) for mnk in table()["residual_mnk"]])
 BATCHED = _suite(

@@ -36,7 +36,16 @@ class Data:
         return [self._contender(peer, lenient=True) for peer in peers_of(self._toolkit, self._workload)]
 
 
-def product_case(name: str, workload: Workload, settings: Settings, groups: tuple[str, ...] = ()) -> Case:
+def product_case(
+    name: str,
+    workload: Workload,
+    settings: Settings,
+    groups: tuple[str, ...] = (),
+    flags: tuple[str, ...] = (),
+) -> Case:
+    """Each of `flags` is a keyword of `plan`, and a peer: our own plan with that keyword set."""
+    flags = tuple(filter(settings.keeps_peer, flags))
+
     def build(toolkit: Toolkit) -> Trial:
         data = Data(toolkit, workload)
         plan = workload.plan(settings.backend, data.copies[0])
@@ -46,9 +55,14 @@ def product_case(name: str, workload: Workload, settings: Settings, groups: tupl
             "bytes stated": plan.workspace_size,
             "bytes taken": toolkit.peak_bytes(ours.calls[0]),
         }
-        return Trial([ours, *data.peers()], notes)
+        flagged = [
+            data.contender(workload.plan("auto", data.copies[0], **{flag: True}), flag) for flag in flags
+        ]
+        return Trial([ours, *flagged, *data.peers()], notes)
 
     jobs = quack_compile_jobs(workload) if settings.keeps_peer("quack") else {}
     jobs[f"{settings.backend} {workload}"] = functools.partial(workload.compile, settings.backend)
+    for flag in flags:
+        jobs[f"{flag} {workload}"] = functools.partial(workload.compile, "auto", **{flag: True})
     precision = workload.precision or "strict"
     return Case(name, build, workload.flops, workload.bytes, workload.dtype, precision, groups, jobs)

@@ -137,8 +137,8 @@ class Workload(ABC):
         options.update(activation=self.activation, precision=self.precision, backend=backend)
         return plan(**arrays, **options)
 
-    def compile(self, backend: str, every_candidate: bool = False) -> None:
-        plan = self.plan(backend)
+    def compile(self, backend: str, every_candidate: bool = False, **options: Any) -> None:
+        plan = self.plan(backend, **options)
         for candidate in plan.estimates if every_candidate else [plan.candidate]:
             plan.with_candidate(candidate).compile()
 

@@ -83,6 +83,7 @@ class Options(NamedTuple):
     out_dtype: Any = None
     precision: Any = None
     backend: Any = "auto"
+    batch_invariant: Any = False
 
 
 class Scalars(NamedTuple):

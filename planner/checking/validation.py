@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from dsl_kernels.formula import ACTIVATION_NAMES
 from dsl_kernels.operands import BETA, OPERANDS, OUT, ROW, SLOTS, A, B, C
@@ -62,6 +65,8 @@ def check_options(options: Options) -> None:
         )
     if options.precision not in (None, "strict", "tf32"):
         raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict' or 'tf32'")
+    if not isinstance(options.batch_invariant, Integral | np.bool_) or options.batch_invariant not in (0, 1):
+        raise InvalidProblemError(f"batch_invariant is {options.batch_invariant!r}; give True or False")
     if options.out_dtype is not None:
         dtype_name(options.out_dtype, "out_dtype")
 
@@ -153,5 +158,6 @@ def _problem(
         unit_alpha=scalars.unit_alpha,
         zero_alpha=scalars.zero_alpha,
         unit_beta=unit_beta or operands[C] is None,
+        batch_invariant=bool(options.batch_invariant),
     )
     return problem, out

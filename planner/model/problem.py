@@ -119,6 +119,7 @@ class Problem:
     # Both are empty unless a or b is quantised. Its own record is then that of its stored values.
     formats: tuple[Format | None, ...] = ()  # of a and b
     rare: tuple[Operand | None, ...] = ()  # in the order of RARE
+    batch_invariant: bool = False  # a row's bits may depend on no other row, nor on their number
 
     @property
     def gated(self) -> bool:

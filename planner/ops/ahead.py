@@ -39,6 +39,7 @@ class Layer(NamedTuple):
     arrays: Sequence[Description | None]
     activation: Any  # A callable is never called, so any one will do.
     options: tuple[Hashable, ...] = ()
+    batch_invariant: bool = False
 
 
 def build_once(
@@ -57,7 +58,7 @@ def build_once(
     if key in _met or resources.chosen() == 0:
         return
     described = [None if array is None else rows.library.describe(array) for array in arrays]
-    dry = _dry_run(Layer(program, described, activation, options), rows.facts, ())
+    dry = _dry_run(Layer(program, described, activation, options, rows.batch_invariant), rows.facts, ())
     jit.build_together(list(dry.kernels))
     for problem in dry.problems:
         compiling.note_prepared(problem)
@@ -71,6 +72,7 @@ def kernels_of(layer: Layer, device: Device, tokens: Sequence[int] = ()) -> list
 
 def _dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> "_DryRows":
     rows = _DryRows(device)
+    rows.batch_invariant = layer.batch_invariant
     for count in tokens:
         _run(layer, rows, count)
     if not tokens:
@@ -171,9 +173,9 @@ class _DryRows(DeviceRows):
         out_dtype: str | None = None,
         *,
         activation: str | None = None,
-        **terms: Array,
+        **terms: Any,
     ) -> StandIn:
-        options = calls.Options(True, activation, out_dtype, None, "auto")
+        options = calls.Options(True, activation, out_dtype, None, "auto", self.batch_invariant)
         given = calls.Arguments(a, b, None, terms, 1.0, offsets)
         specs = {name: _spec(term) for name, term in terms.items()}
         call = calls.describe(

@@ -23,8 +23,9 @@ class Routing(NamedTuple):
     places: Array  # (tokens, top_k): the sorted place of each slot, or -1 if it is dropped
 
 
-def layer(arrays: dict[str, Array], activation: Any) -> Array:
+def layer(arrays: dict[str, Array], activation: Any, batch_invariant: bool) -> Array:
     rows, x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out = adopt(**arrays)
+    rows = rows.invariant_if(batch_invariant)
     check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out)
     if dtype_of(expert_weights) not in ROW_TYPES:
         expert_weights = rows.cast(expert_weights, "float32")

@@ -39,6 +39,7 @@ def serves(rows: DeviceRows, x: Array, w_in: Array, w_out: Array, expert_ids: Ar
     expert_bytes = hidden * (w_in.shape[2] + inner) * ITEMSIZE[dtype]
     return (
         dtype in TYPES
+        and not rows.batch_invariant  # These kernels sum in an order of their own.
         and is_faster(tokens, top_k, experts, expert_bytes, rows.facts.bandwidth)
         and 0 < inner <= MOST_COLUMNS
         and 0 < hidden <= MOST_COLUMNS

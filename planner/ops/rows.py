@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
+from functools import cached_property
 from math import prod
 from typing import Any, NamedTuple
 
@@ -46,8 +48,20 @@ class Rows(ABC):
     An index that is out of range or equals `skip` names no row.
     """
 
+    batch_invariant = False
+
     def __init__(self, library: Library, device: int) -> None:
         self.library, self.device = library, device
+
+    def invariant_if(self, batch_invariant: bool) -> Rows:
+        """The same primitives, whose products then give a row the same bits in any batch."""
+        return self._invariant if batch_invariant else self
+
+    @cached_property
+    def _invariant(self) -> Rows:
+        twin = copy(self)
+        twin.batch_invariant = True
+        return twin
 
     @abstractmethod
     def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
@@ -128,7 +142,10 @@ class Rows(ABC):
     def values_to_check(self, array: Array) -> np.ndarray | None:
         """The values of an integer array, if bad ones should raise here."""
 
-    multiply = staticmethod(multiply)
+    def multiply(
+        self, a: Array, b: Array, offsets: Array, out_dtype: str | None = None, **options: Any
+    ) -> Array:
+        return multiply(a, b, offsets, out_dtype, batch_invariant=self.batch_invariant, **options)
 
     def add_to(self, total: Array, part: Array) -> None:
         total += part

@@ -40,6 +40,7 @@ def headline(problem: Problem) -> str:
     parts.append(f"{inputs}{' as tf32' if problem.precision == 'tf32' else ''} -> {problem.out.dtype}")
     scaled = [] if problem.unit_alpha else ["alpha"]
     parts += dict.fromkeys([*scaled, *(name for name in (*FACTORS, *ADDENDS, "index") if problem[name])])
+    parts += ["batch invariant"] * problem.batch_invariant
     return ", ".join([*parts, problem.activation] if problem.activation else parts)
 
 

@@ -81,6 +81,8 @@ def _why_no_gpu(checked: Checked, options: Options, host: Choice) -> str | None:
         return "the host was asked for"
     if library not in (None, NUMPY):
         return "the tensors are on the CPU; move them to a GPU"
+    if library and host.candidates and checked.problem.batch_invariant:
+        return 'with batch_invariant no size may decide where a call runs; backend="cutlass" takes the GPU'
     # Starting CUDA takes a second, which a small product should not pay.
     if library and host.candidates and host.winner.seconds < cost.transfer_seconds(checked.problem):
         return "sending the arrays to a GPU would take longer than the whole product"

@@ -139,6 +139,8 @@ def bucket_of(problem: Problem) -> str:
     words += [f"{name} {format}" for name, format in zip("ab", problem.formats, strict=False) if format]
     if problem.offsets and problem.offsets.on_host:
         words.append("host offsets")
+    if problem.batch_invariant:
+        words.append("batch invariant")
     return ", ".join([*words, problem.activation or "no activation", problem.precision])
 
 

@@ -29,8 +29,15 @@ def choose_afresh() -> None:
 
 
 def multiply(
-    a: Any, b: Any, offsets: Any, out_dtype: str | None = None, *, activation: str | None = None, **terms: Any
+    a: Any,
+    b: Any,
+    offsets: Any,
+    out_dtype: str | None = None,
+    *,
+    activation: str | None = None,
+    batch_invariant: bool = False,
+    **terms: Any,
 ) -> Any:
     """`grouped_matmul`, for the layers."""
-    dispatcher = dispatcher_for(True, activation, out_dtype, None, "auto")
+    dispatcher = dispatcher_for(True, activation, out_dtype, None, "auto", batch_invariant)
     return dispatcher.run((a, b, None, terms, 1.0, offsets, None), None, None)

@@ -38,6 +38,7 @@ class UploadingLaunch:
     ) -> None:
         self._on_host, self._on_gpu = on_host, placement.uploaded(on_host, options)
         self._options, self._candidate, self._record, self._promised = options, candidate, record, promised
+        self._may_stay = options.backend == "auto" and not options.batch_invariant
         self._library, self._index = arrays.get_cupy(), driver.current_index()
 
     @cached_property
@@ -57,7 +58,7 @@ class UploadingLaunch:
         return self  # what a prepared operand keeps is on the host
 
     def check(self, arguments: Arguments, addresses: list[int], workspace: Any, stream: Any) -> None:
-        if driver.is_lost_to_a_fork() and self._options.backend != "auto":
+        if driver.is_lost_to_a_fork() and not self._may_stay:
             raise UnsupportedError(placement.FORKED)
         self._host_launch.check(arguments, addresses, None, None)
         if not driver.is_lost_to_a_fork():
@@ -73,7 +74,7 @@ class UploadingLaunch:
         workspace: Any,
         stream: Any,
     ) -> Any:
-        call, may_stay = self._on_host.call, self._options.backend == "auto"
+        call, may_stay = self._on_host.call, self._may_stay
         if driver.is_lost_to_a_fork():
             if not may_stay:
                 raise UnsupportedError(placement.FORKED)

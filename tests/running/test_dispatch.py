@@ -32,7 +32,7 @@ def test_the_cache_stays_bounded_and_right_under_threads(monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         for rows in ([1, 2, 3, 4], [5, 6, 7, 8], [9, 10, 11, 12], [13, 13, 13, 13]):
             assert all(list(pool.map(product, rows)))
-    assert len(dispatcher_for(False, None, None, None, "auto").launches) == 8
+    assert len(dispatcher_for(False, None, None, None, "auto", False).launches) == 8
 
 
 def test_scalars_that_change_the_epilogue_do_not_share_a_launch():

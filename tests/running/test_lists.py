@@ -42,7 +42,7 @@ def test_results_that_had_to_be_copied_may_not_overlap_either():
 
 def test_the_cache_counts_members(monkeypatch):
     monkeypatch.setattr(dispatch, "MAX_MEMBERS", 25, raising=False)
-    launches = dispatcher_for(True, None, None, None, "host").launches
+    launches = dispatcher_for(True, None, None, None, "host", False).launches
     for rows, members, kept in [(1, 10, 1), (2, 10, 2), (3, 10, 2), (4, 1, 3), (5, 40, 1), (6, 1, 1)]:
         planner.grouped_matmul([np.ones((rows, 2))] * members, [np.ones((2, 2))] * members, backend="host")
         assert len(launches) == kept

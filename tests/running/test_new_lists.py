@@ -135,7 +135,7 @@ def test_stored_tuning_is_honoured_only_at_its_own_sizes(observe):
     choose_afresh()
     for rows in (other, tuned, other, [499, *tuned[1:]]):
         observe(planner.grouped_matmul, inputs(rows), b, backend="cutlass")
-        config = dispatcher_for(True, None, None, None, "cutlass").record.last["config"]
+        config = dispatcher_for(True, None, None, None, "cutlass", False).record.last["config"]
         assert (config == slowest.config) == (rows != other)
 
 
@@ -165,5 +165,5 @@ def test_the_caches_are_bounded(observe, monkeypatch):
     monkeypatch.setattr(lists, "_MOST_MEMBERS", 18)
     for n in range(8, 80, 8):
         observe(planner.grouped_matmul, [Array((n, 64))] * 6, [Array((64, n))] * 6, backend="cutlass")
-    kept = vars(dispatcher_for(True, None, None, None, "cutlass")._lists).values()
+    kept = vars(dispatcher_for(True, None, None, None, "cutlass", False)._lists).values()
     assert [len(cache) for cache in kept if isinstance(cache, dict)] == [3, 3, 3]

@@ -47,6 +47,8 @@ class CublasBackend:
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if not device.is_gpu:
             return "it needs a GPU"
+        if problem.batch_invariant:
+            return "the order of its sums changes with the number of rows, which batch_invariant forbids"
         if problem.offsets and not problem.offsets.on_host:
             return "it loops over the groups, so their boundaries must be on the host, not the device"
         if problem.is_too_deep:

@@ -15,7 +15,7 @@ from dsl_kernels.operands import IN_FORMULA
 from dsl_kernels.portable.config import LEAST_CAPABILITY
 from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee, over_outer_batches
 from planner.backends.cutlass import timing
-from planner.backends.cutlass.choices import can_split, choices, labelled, least_splits
+from planner.backends.cutlass.choices import choices, has_split_form, labelled, least_splits
 from planner.backends.cutlass.lists import ListRunner
 from planner.backends.cutlass.lowering import lower
 from planner.backends.cutlass.portable import PORTABLE
@@ -25,7 +25,7 @@ from planner.backends.cutlass.tiny import TINY, WHERE_TINY
 from planner.gpu import driver, faults
 from planner.model.devices import Device
 from planner.model.errors import UnsupportedError
-from planner.model.problem import RAGGED_AXES, Form, Problem
+from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
 
 
 class CutlassBackend:
@@ -40,11 +40,15 @@ class CutlassBackend:
             return "its kernels need compute capability 8.0, and {} has {}.{}".format(
                 device.name, *device.capability
             )
+        if problem.a.dtype in COMPLEX and problem.batch_invariant:
+            return f"with batch_invariant its kernels multiply real types, not {problem.a.dtype}"
         if problem.a.dtype in COMPLEX and not TINY.tilings(problem):
             return f"its kernels multiply {problem.a.dtype} only {WHERE_TINY}"
-        if least_splits(problem) > 1 and not can_split(problem):
+        if least_splits(problem) > 1 and not has_split_form(problem):
             depth = exact_integer_depth(problem.a.dtype, problem.b.dtype)
             return f"K = {problem.k} could overflow int32; for {problem.form.value}, K up to {depth} works"
+        if problem.batch_invariant and problem.offsets and problem.ragged_extent == MAX_EXTENT:
+            return f"with batch_invariant, the ragged axis must be shorter than {MAX_EXTENT}; split the call"
         _, small = PORTABLE.tilings(problem)  # Always on the menu.
         tiles = count_tiles(problem, small) * least_splits(problem)
         if tiles > most_tiles(device):

@@ -50,6 +50,11 @@ def is_on_the_menu(words: str) -> bool:
 
 
 def can_split(problem: Problem) -> bool:
+    """Whether K may be split for speed, which changes the order of a sum with the number of rows."""
+    return has_split_form(problem) and not problem.batch_invariant
+
+
+def has_split_form(problem: Problem) -> bool:
     return problem.form in (Form.DENSE, Form.RAGGED_SUM)
 
 
@@ -72,10 +77,15 @@ def _tilings(problem: Problem, device: Device, any_size: bool = False) -> Iterat
     if problem.a.dtype in COMPLEX:
         return
     large, small = PORTABLE.tilings(problem)
-    if not HOPPER.serves(problem, device):
+    # Under batch_invariant one family serves a problem, so it must be one that takes every layout. The Hopper
+    # kernel does, by copies, except in a list or with an empty sum.
+    needs_portable = problem.batch_invariant and (problem.form is Form.LIST or problem.k == 0)
+    if needs_portable or not HOPPER.serves(problem, device):
         yield from ((large, True), (small, True))
         return
     yield from HOPPER.tilings(problem, device, any_size)
+    if problem.batch_invariant:
+        return
     # Beside wgmma, the portable kernel wins by needing no copies. A list's members are never copied.
     yield small, False
     if problem.form is Form.LIST:

@@ -19,6 +19,7 @@ from planner.model.problem import MAX_EXTENT, Form, Problem
 
 class Portable(Family):
     name = "portable"
+    has_one_order = True  # One MMA after another along k, whatever the tile and the layouts.
 
     def tilings(self, problem: Problem) -> list[Choice]:
         """A large tile and a small one."""

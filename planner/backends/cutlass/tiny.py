@@ -37,7 +37,7 @@ class Tiny(Family):
         is_many = problem.batch[-1] >= _LEAST_BATCH or problem.m > _FEW_ROWS
         if side > LONGEST_SIDE or problem.form is not Form.DENSE or problem.gated:
             return []
-        if not problem.present.keys() <= IN_FORMULA:
+        if problem.batch_invariant or not problem.present.keys() <= IN_FORMULA:
             return []
         worth = (is_many, is_many and side > 4, is_many and problem.n > 8)
         menu = zip(configs(problem.a.dtype), worth, strict=True)

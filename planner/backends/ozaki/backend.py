@@ -72,6 +72,8 @@ class OzakiBackend:
             return f"moduli is {options.moduli}; complex128 takes {counts[0]} to {counts[-1]}"
         if options.slices is not None and problem.k > MAX_SLICED_DEPTH:
             return "the sliced scheme takes K up to 2^29; give moduli= instead"
+        if problem.batch_invariant and is_automatic(options):  # A fixed count scales each row by itself.
+            return "all rows decide an automatic count; batch_invariant takes a fixed one: Ozaki(moduli=16)"
         if not self.natives:
             return None
         if not device.is_gpu:

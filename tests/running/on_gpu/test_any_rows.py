@@ -73,7 +73,7 @@ def test_a_loop_of_plain_calls_follows_new_arrays_and_new_shapes(library):
     dispatcher_for.cache_clear()
     for seed, rows in enumerate([640] * 4):
         Call(library, **plain(Values(seed).random, rows)).verify("cutlass")
-    assert dispatcher_for(False, None, None, None, "cutlass")._shortcut
+    assert dispatcher_for(False, None, None, None, "cutlass", False)._shortcut
     Call(library, **plain(Values().random, 640), alpha=2.0).verify("cutlass")
     Call(library, **plain(Values().random, 611)).verify("cutlass")
 
