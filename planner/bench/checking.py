@@ -59,7 +59,7 @@ class Checker:
             rows = self._toolkit.upload(np.unique([0, len(a) - 1, *drawn]))
             a = cast(a, "float16") if self._workload.dtype in FP8 else a  # PyTorch cannot index fp8
             a, b = cast(a[rows], self._double), cast(b, self._double)
-            sums, sizes = self._wide(a @ b), self._wide(abs(a) @ abs(b)).real
+            sums, sizes = self._wide(a @ b * self._arrays.get("alpha", 1)), self._wide(abs(a) @ abs(b)).real
             terms = {name: self._arrays[name] for name, _ in problem.terms}
             terms = {name: self._wide(x[rows] if x.ndim == 2 else x) for name, x in terms.items()}
             yield rows, of_product(problem, len(b), sums, sizes, terms, None, None), sizes

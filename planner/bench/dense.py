@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
-from planner.bench.cases import Suite
+from planner.bench.cases import Case, Settings, Suite
 from planner.bench.products import product_case
-from planner.bench.workloads import Packed, Product, Residual, table
+from planner.bench.workloads import Packed, Product, Residual, TrailingUpdate, table
 
 
 def _suite(
@@ -18,6 +19,15 @@ def _suite(
     return Suite(
         title, lambda settings: [product_case(name(each), each, settings, flags=flags) for each in products]
     )
+
+
+def _residual_cases(settings: Settings) -> list[Case]:
+    added = [Residual(*mnk) for mnk in table()["residual_mnk"]]
+    updates = [TrailingUpdate(*mnk, dtype="float64") for mnk in table()["trailing_update_mnk"]]
+    auto = replace(settings, backend="auto")
+    return [product_case(each.sides(), each, settings, ("bfloat16",)) for each in added] + [
+        product_case(f"auto float64 {each.sides()}", each, auto, ("float64",)) for each in updates
+    ]
 
 
 _DENSE = [Product(*shape) for shape in table()["dense_mnk"]]
@@ -36,7 +46,7 @@ LINEAR = _suite(
     [Product(m, n, k) for n, k in _LAYERS["weights_nk"] for m in _LAYERS["rows"]],
     flags=("batch_invariant",),
 )
-RESIDUAL = _suite("out += a @ b in bfloat16, M x N x K", [Residual(*mnk) for mnk in table()["residual_mnk"]])
+RESIDUAL = Suite("Updates in place, M x N x K", _residual_cases)
 BATCHED = _suite(
     "Batched bfloat16 products, M x N x K",
     [Product(m, n, k, batch) for batch, m, n, k in table()["batched_lmnk"]],

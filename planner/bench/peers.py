@@ -39,7 +39,7 @@ def peers_of(toolkit: Toolkit, workload: Workload) -> Iterator[Peer]:
     elif workload.activation:
         yield _with_activation(toolkit, workload.activation)
     elif isinstance(workload, Residual) and toolkit.is_torch:
-        yield Peer("addmm_", lambda arrays: arrays["out"].addmm_(arrays["a"], arrays["b"]))
+        yield Peer("addmm_", lambda x: x["out"].addmm_(x["a"], x["b"], alpha=x.get("alpha", 1)))
     elif isinstance(workload, Residual):
         yield Peer("cuBLAS", lambda arrays: planner.matmul(**arrays, backend="cublas"))
     else:

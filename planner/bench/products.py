@@ -26,7 +26,7 @@ class Data:
     def _contender(self, peer: Peer, lenient: bool) -> Contender:
         check = functools.partial(self._checker.check, peer.run, lenient) if peer.checked else None
         calls = [functools.partial(peer.run, arrays) for arrays in self.copies]
-        return Contender(peer.name, calls, check, peer.variant)
+        return Contender(peer.name, calls, check, peer.variant, graph=not self._workload.may_read_back)
 
     def contender(self, plan: Any, name: str = "ours", variant: str = "") -> Contender:
         """One of our plans."""

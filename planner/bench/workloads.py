@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
@@ -95,6 +95,7 @@ class Workload(ABC):
     dtype: str = "bfloat16"
     precision: str | None = None
     activation: str | None = None  # comes with a bias
+    may_read_back: ClassVar = False  # as automatic Ozaki does, outside graphs
 
     @property
     def out_dtype(self) -> str:
@@ -193,6 +194,18 @@ class Residual(Product):
     def allocate(self, toolkit: Toolkit) -> Arrays:
         arrays = super().allocate(toolkit)
         return {**arrays, "out": arrays["c"]}
+
+
+class TrailingUpdate(Residual):
+    """out -= a @ b on blocks of one matrix, as in a blocked factorisation."""
+
+    may_read_back = True
+
+    def allocate(self, toolkit: Toolkit) -> Arrays:
+        k, matrix = self.k, toolkit.random((self.k + self.m, self.k + self.n), self.dtype)
+        return {"a": matrix[k:, :k], "b": matrix[:k, k:], "alpha": -1.0} | dict.fromkeys(
+            ("c", "out"), matrix[k:, k:]
+        )
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from dsl_kernels.formula import ACTIVATION_NAMES
 from dsl_kernels.operands import BETA, OPERANDS, OUT, ROW, SLOTS, A, B, C
 from planner.checking import shapes
+from planner.checking.aliasing import updates_in_place
 from planner.checking.batching import simplify
 from planner.checking.calls import Call, Options, Scalars
 from planner.checking.element_types import beside_quantized, result_dtype
@@ -159,5 +160,6 @@ def _problem(
         zero_alpha=scalars.zero_alpha,
         unit_beta=unit_beta or operands[C] is None,
         batch_invariant=bool(options.batch_invariant),
+        may_be_in_place=operands[C] is not None and updates_in_place(layouts[C], layouts[OUT]),
     )
     return problem, out

@@ -114,6 +114,7 @@ class Problem:
     unit_alpha: bool = True  # the scalar alpha is 1
     zero_alpha: bool = False
     unit_beta: bool = True  # beta is the number 1, or there is no c
+    may_be_in_place: bool = False  # `out` was given, and c has its layout: most likely they are one
     must_fit: bool = False  # a value may pass the result's int32, which nobody named: that is an error
     members: tuple[Problem, ...] = ()
     # Both are empty unless a or b is quantised. Its own record is then that of its stored values.

@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from dsl_kernels.elements import COMPLEX, INTEGER_RANGE
-from dsl_kernels.operands import OPERANDS
+from dsl_kernels.operands import OPERANDS, OUT, C
 from planner.backends.base import Candidate
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
@@ -93,17 +93,21 @@ class Specimen:
             driver.copy(self._offsets, sent.ctypes.data, sent.nbytes, stream)
             driver.synchronize(stream)
 
-    def arguments(self, candidate: Candidate, workspace: int, copy: int) -> tuple[Any, ...]:
-        """Those of the candidate's runner."""
+    def arguments(
+        self, candidate: Candidate, workspace: int, copy: int, timed: bool = False
+    ) -> tuple[Any, ...]:
+        """Those of the candidate's runner. Only a timed call may update its result in place."""
         by_member = [
             (*(arrays[name].address(copy) if name in arrays else 0 for name in OPERANDS), *_scalars(member))
             for member, arrays in zip(self._members, self._arrays, strict=True)
         ]
-        *addresses, alpha, beta = zip(*by_member, strict=True) if self._problem.members else by_member[0]
+        values: list[Any] = [*(zip(*by_member, strict=True) if self._problem.members else by_member[0])]
+        if timed and self._problem.may_be_in_place and not self._problem.members:
+            values[C] = values[OUT]
         offsets = self._offsets
         if offsets and candidate.backend.reads_offsets_on_host:
             offsets = self._bounds.ctypes.data
-        return (*addresses, offsets, workspace, alpha, beta, self._stream)
+        return (*values[:-2], offsets, workspace, *values[-2:], self._stream)
 
     def spoil_result(self) -> None:
         for arrays in self._arrays:

@@ -68,11 +68,11 @@ def _timings(candidates: Sequence[Candidate], index: int) -> list[Timing]:
         for candidate in candidates:
             runner = candidate.backend.build(replace(candidate, problem=_saturating(candidate.problem)))
             calls = [
-                partial(runner, *specimen.arguments(candidate, workspace, copy))
+                partial(runner, *specimen.arguments(candidate, workspace, copy, timed=True))
                 for copy in range(specimen.copies)
             ]
             specimen.spoil_result()
-            calls[0]()
+            runner(*specimen.arguments(candidate, workspace, 0))
             if specimen.result_is_right():
                 # A capture would keep Ozaki from reading its check of the data back.
                 captured = candidate.backend.name != "ozaki"

@@ -26,6 +26,19 @@ def test_c_is_added_before_a_16_bit_result_is_rounded(dtype):
     assert planned(x, x, c=x).candidate.detail[0].product_dtype == "float32"
 
 
+@pytest.mark.parametrize("k", [128, 256, 512, 1024])
+@pytest.mark.parametrize("n", [3000, 8192, 16384])
+def test_auto_leaves_a_shallow_trailing_update_to_cublas(n, k):
+    a, b, out = (Spec(shape, "float64", (n + k, 1)) for shape in ((n, k), (k, n), (n, n)))
+    assert planner.plan(a, b, c=out, out=out, alpha=-1, target="h100").backend == "cublas"
+
+
+def test_only_a_c_that_cannot_be_the_result_is_charged_a_copy():
+    x, turned = Spec((4096, 4096), "float64"), Spec((4096, 4096), "float64", (1, 4096))
+    in_place, *copied = (planned(x, x, c=x, out=out).candidate.seconds for out in (x, turned, None))
+    assert in_place + 2 * 8 * 4096**2 / 3.35e12 < min(copied)
+
+
 @pytest.mark.parametrize("strides", [(128, 2), (-64, 1), (0, 1), (2**30, 1)])
 def test_an_operand_that_cublas_cannot_address_is_copied(strides):
     plan = planned(Spec((64, 64), "float32", strides), Spec((64, 64), "float32"))

@@ -31,7 +31,7 @@ from planner.bench import (
 )
 from planner.bench.cases import Case, Contender, Model, Outcome, Result, Settings, Trial, rehearse
 from planner.bench.products import Data, product_case
-from planner.bench.workloads import Listed, Packed, Product, Ragged, Residual
+from planner.bench.workloads import Listed, Packed, Product, Ragged, Residual, TrailingUpdate
 from planner.cli import main
 from planner.gpu import driver
 from planner.model import devices
@@ -156,7 +156,7 @@ def test_decoding_counts_only_the_weights_that_rows_need():
 def test_the_suites_hold_every_problem():
     suites = (dense.DENSE, dense.SKINNY, dense.BATCHED, dense.BIAS, grouped.MOE, grouped.MANY_GROUPS)
     assert [len(suite.cases(Settings())) for suite in suites] == [8, 8, 4, 6, 20, 8]
-    assert [len(suite.cases(Settings())) for suite in (dense.LINEAR, dense.RESIDUAL)] == [90, 3]
+    assert [len(suite.cases(Settings())) for suite in (dense.LINEAR, dense.RESIDUAL)] == [90, 11]
 
 
 @pytest.fixture
@@ -260,6 +260,14 @@ def test_every_case_counts_in_the_mean_of_its_suite():
     summary = report.summarise([Result(case, each, 1) for case, each in zip(cases, outcomes, strict=True)])
     means = {line["group"]: line["geometric_mean"] for line in summary}
     assert means == pytest.approx({"forward": 2, "all": 4})
+
+
+def test_a_trailing_update_must_subtract(paper):
+    workload, settings = TrailingUpdate(16, 32, 8, dtype="float64"), Settings(backend="host", seconds=1e-3)
+    result = running.run_case(paper, product_case("case", workload, settings), settings)
+    assert [outcome.error for outcome in result.outcomes] == [None, None]
+    with pytest.raises(WrongResultError):
+        Data(paper, workload).contender(lambda a, b, c, out, alpha: out.addmm_(a, b)).check()
 
 
 def test_a_residual_that_overwrites_its_result_fails_the_check(paper):

@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import planner
+from dsl_kernels.operands import OUT, C
 from planner import Spec
 from planner.backends import host
 from planner.gpu import driver
@@ -213,3 +215,13 @@ def test_the_check_passes_a_right_result_and_fails_a_missing_or_misplaced_one(na
     assert not specimen.result_is_right()
     run(*specimen.arguments(candidate, 0, copy=0))
     assert specimen.result_is_right()
+
+
+def test_an_update_is_timed_in_place_and_checked_apart():
+    x = Spec((4, 4), "f8")
+    candidate = planner.plan(x, x, c=x, out=x, backend="host").candidate
+    starts = iter(range(1 << 20, 1 << 30, 1 << 20))
+    with mock.patch.object(driver, "copy"):
+        specimen = Specimen(candidate.problem, 1, lambda size: next(starts), 0)
+    checked, timed = (specimen.arguments(candidate, 0, 0, timed) for timed in (False, True))
+    assert checked[C] != checked[OUT] == timed[OUT] == timed[C]

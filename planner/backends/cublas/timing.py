@@ -71,7 +71,7 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
         if matrix.scratch is not None:
             launches += calls
             copied += size + seen[name] + (problem.bytes_of("c") if name == "out" else 0)
-    if problem["c"] and way.product.scratch is None:  # Unless c is the result, it is copied there first.
+    if problem["c"] and way.product.scratch is None and not problem.may_be_in_place:  # c is copied to out.
         launches += calls
         copied += 2 * seen["out"]
     read = seen["a"] + seen["b"] + (problem.bytes_of("c") if way.product.scratch is None else 0)

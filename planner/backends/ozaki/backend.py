@@ -104,6 +104,7 @@ class OzakiBackend:
         ] * automatic
         if device.is_gpu:
             seconds = job.statistics_seconds + automatic * _READ_BACK_SECONDS + job.seconds(footprint)
+            seconds += job.terms_seconds
             workspace = max(job.workspace, native.workspace if native else 0)
             block = job.block(footprint)
             if max(map(parts_in, job.whole[1:4], block[1:4])) > 1:
@@ -153,7 +154,8 @@ def _worth_trying(job: Job, usual: Scheme, native_seconds: float) -> tuple[tuple
     schemes = tuple(
         scheme
         for scheme in job.schemes
-        if scheme.count <= usual.count or job.seconds(footprint_of(scheme)) < native_seconds
+        if scheme.count <= usual.count
+        or job.seconds(footprint_of(scheme)) + job.terms_seconds < native_seconds
     )
     checks = job.statistics_seconds + job.seconds(MAGNITUDES) + 2 * _READ_BACK_SECONDS
     return schemes, checks <= _CHECK_SHARE * native_seconds

@@ -26,6 +26,8 @@ CHECK_BYTES = OVERLAP_AT + 4 * len(Overlap._fields)
 
 _SCRATCH_RATIO = 2.5
 _LEAST_LIMIT = 32 << 20
+# The last pass waits for the formula's terms, such as c, once it has recombined. From one timing, at K = 256.
+_TERM_SLOWDOWN = 3
 
 
 def outer_offset(operand: Operand, index: tuple[int, ...]) -> int:
@@ -130,8 +132,13 @@ class Job:
         reading = cost.memory_seconds(size, self.device) * cost.pass_slowdown(self.device)
         return reading + 2 * (self.a.slots + self.b.slots) * cost.LAUNCH_SECONDS
 
+    @property
+    def terms_seconds(self) -> float:
+        size = sum(self.problem.bytes_of(name) for name, _ in self.problem.terms)
+        return _TERM_SLOWDOWN * cost.memory_seconds(size, self.device) * cost.pass_slowdown(self.device)
+
     def seconds(self, footprint: Footprint) -> float:
-        """The predicted time after the statistics."""
+        """The predicted time after the statistics, less that of reading the terms."""
         each = blocking.seconds(
             self.whole, self.block(footprint), footprint, self.problem.a.itemsize, self.device
         )
