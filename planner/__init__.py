@@ -20,6 +20,7 @@ __all__ = [
     "Spec",
     "UnsupportedError",
     "WorkspaceError",
+    "einsum",
     "embedding",
     "embedding_backward",
     "embedding_bag",
@@ -32,11 +33,13 @@ __all__ = [
     "plan_grouped",
     "prepare",
     "synchronize",
+    "tensordot",
 ]
 
 if _typing.TYPE_CHECKING:
     from planner import jagged
     from planner import torch as torch
+    from planner.api.contractions import einsum, tensordot
     from planner.api.layers import embedding, embedding_backward, embedding_bag, embedding_bag_backward, moe
 else:
 
@@ -46,6 +49,10 @@ else:
             import planner.jagged
         elif name == "torch":
             import planner.torch
+        elif name in ("einsum", "tensordot"):
+            import planner.api.contractions
+
+            globals()[name] = getattr(planner.api.contractions, name)
         elif name in __all__:
             import planner.api.layers
 

@@ -7,11 +7,13 @@ from types import SimpleNamespace
 from typing import Any, Final, Literal
 
 from dsl_kernels.operands import OUT, A, B
+from planner import arrays
 from planner.arrays.base import NeedsGradientError
 from planner.arrays.modes import either_needs_gradient, needs_torch, torch_is_watching, uncompiled
+from planner.arrays.operations import dtype_of, promoted
 from planner.checking.calls import Arguments, Options, check_groups
 from planner.checking.validation import check_options
-from planner.model.errors import UnsupportedError
+from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.routing import chooser
 from planner.running import prepared
 from planner.running.plans import Plan, make_plan
@@ -175,7 +177,24 @@ def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> A
     except UnsupportedError:
         if not needs_torch(*arguments):
             raise
+    except InvalidProblemError:
+        if (operands := _promoted(arguments[A], arguments[B], stream)) is None:
+            raise
+        return _run((*operands, *arguments[OUT:]), options, stream)
     return _imported().run(arguments, options, stream)
+
+
+def _promoted(a: Any, b: Any, stream: Any) -> tuple[Any, Any] | None:
+    """Copies in one type, if their types differ and have one in common."""
+    library = arrays.find_library(a)
+    if library is None or library is not arrays.find_library(b) or dtype_of(a) == dtype_of(b):
+        return None
+    device = library.describe(a, "a").device
+    with arrays.working_on(library, device, stream):
+        left, right = promoted(a, b)
+    if stream is not None:
+        arrays.hold((a, b), device, stream)
+    return (left, right) if dtype_of(left) == dtype_of(right) else None
 
 
 @cache

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -141,6 +142,19 @@ def hold(values: Iterable[Any], device: int, stream: Any) -> None:
     if any(owner is not None for owner in owners):
         with driver.on_device(device):
             lifetimes.keep(owners, handle)
+
+
+@contextmanager
+def working_on(library: Library, device: int, stream: Any = None) -> Iterator[None]:
+    """For a block of the library's own operations on that device's arrays, in the order of `stream`."""
+    if device == HOST_INDEX:
+        if stream is not None:
+            driver.wait_on_host(driver.stream_handle(stream))
+        yield
+        return
+    handle = library.current_stream(device) if stream is None else driver.stream_handle(stream)
+    with driver.on_device(device), library.on_stream(device, handle):
+        yield
 
 
 def capturing_library(device: int, stream: int) -> Library:

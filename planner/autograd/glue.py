@@ -32,13 +32,7 @@ def call(
 
     `axes` says how DTensors may be split: see `distributed.on_shards`.
     """
-    named = [(name, value) for name, value in {**tensors, "out": out}.items() if value is not None]
-    _admit(named)
-    if out is not None and needs_gradient([tensor for _, tensor in named]):
-        raise UnsupportedError(
-            "out was given with tensors that require gradients, and writing to it would drop the graph; "
-            "leave it out, or call under torch.no_grad()"
-        )
+    named = admit(tensors, out)
     if any(is_distributed(tensor) for _, tensor in named):
         from planner.autograd import distributed
 
@@ -50,7 +44,9 @@ def call(
     return results
 
 
-def _admit(named: list[tuple[str, Any]]) -> None:
+def admit(tensors: dict[str, Any], out: Any) -> list[tuple[str, Any]]:
+    """Checks them, and returns those that are given, with their names."""
+    named = [(name, value) for name, value in {**tensors, "out": out}.items() if value is not None]
     if not (is_eager := is_unwatched()):
         refuse_transforms()
     for name, value in named:
@@ -69,6 +65,12 @@ def _admit(named: list[tuple[str, Any]]) -> None:
         operators.refuse_fp8_gradients(named)
     if not (is_eager or torch.compiler.is_dynamo_compiling()):
         operators.tell_flop_counters()
+    if out is not None and needs_gradient([tensor for _, tensor in named]):
+        raise UnsupportedError(
+            "out was given with tensors that require gradients, and writing to it would drop the graph; "
+            "leave it out, or call under torch.no_grad()"
+        )
+    return named
 
 
 def is_distributed(tensor: Any) -> bool:

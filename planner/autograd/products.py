@@ -13,6 +13,7 @@ from dsl_kernels.formula import ACTIVATION_NAMES, ACTIVATIONS, GATES
 from dsl_kernels.operands import ADDENDS, FACTORS, ROW, SCALES, TERMS
 from planner.arrays import get_torch, hold
 from planner.arrays.modes import needs_torch
+from planner.arrays.operations import promoted
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.glue import as_tensor, autocast, call, needs_gradient, snapshot
 from planner.autograd.product_operator import encode_backend, product, require_gradient_type
@@ -62,6 +63,8 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
         if not (is_plain(a) and is_plain(b)):
             return None
         a, b = autocast(a), autocast(b)
+    if a.dtype is not b.dtype:
+        return None
     try:
         settings = _known_settings(options, a.dtype, differentiable and torch.is_grad_enabled())
     except (PlannerError, TypeError):  # The long way names the first fault.
@@ -96,6 +99,9 @@ def _settings(options: Options, a_dtype: torch.dtype, out: Any, differentiable: 
 def _run(arguments: Arguments, options: Options) -> Any:
     casts = arguments.out is None  # PyTorch's own products do not autocast with out= either
     arguments = arguments._replace(a=_cast("a", arguments.a, casts), b=_cast("b", arguments.b, casts))
+    if isinstance(a := arguments.a, Tensor) and isinstance(b := arguments.b, Tensor) and a.dtype != b.dtype:
+        a, b = promoted(a, b)
+        arguments = arguments._replace(a=a, b=b)
     if not torch.compiler.is_dynamo_compiling():
         check_options(options)
         with torch._C._DisableAutocast():

@@ -8,6 +8,7 @@ import numpy as np
 
 from dsl_kernels.formula import ACTIVATION_NAMES, GATES
 from planner.arrays.modes import agree, surely, symbolic_kind
+from planner.arrays.operations import dtype_of
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.problem import MAX_EXTENT, MAX_GROUPS
 
@@ -16,12 +17,6 @@ INDEX_TYPES: Final = ("int32", "int64")
 _ANY_FLOAT: Final = (*ROW_TYPES, "float8_e4m3fn", "float8_e5m2")
 _BAG_MODES: Final = ("sum", "mean", "max")
 NO_PADDING: Final = -1
-
-
-def dtype_of(array: Any) -> str:
-    """Whatever its byte order."""
-    name = str(array.dtype)
-    return array.dtype.name if name[0] in "<>" else name.removeprefix("torch.")
 
 
 def is_a(value: Any, *kinds: type) -> bool:

@@ -119,6 +119,7 @@ FLOPS = {
     **dict.fromkeys(["matmul", "boundaries in a list", "grouped_mm", "ragged columns"], (660, 3 * 660)),
     **dict.fromkeys(["jagged dense_bmm", "jagged jagged_bmm"], (660, 3 * 660)),
     **dict.fromkeys(["moe", "moe with a callable"], (2 * 22 * 60, 3 * 2 * 22 * 60)),
+    **dict.fromkeys(["einsum", "tensordot"], (660, 3 * 660)),
     "epilogue": (1320, 4 * 1320),  # the scales' gradients need the product again
     "ragged rows": (660, 4 * 660),
     "ragged sum": (528, 3 * 528),
@@ -246,7 +247,7 @@ class Unknowing(torch.Tensor):
         return NotImplemented
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("out", "jagged jagged_bmm")])
+@pytest.mark.parametrize("name", sorted({*CASES} - {"out", "einsum", "jagged jagged_bmm"}))
 def test_a_subclass_without_rules_is_refused(name):
     first, *others = (tensor.detach() for tensor in tensors_of(name))
     with pytest.raises(UnsupportedError, match="Unknowing"):
@@ -434,8 +435,9 @@ GRADIENTS = {
 def test_kinds_of_gradient(name, kind):
     tensors, wide = tensors_of(name), tensors_of(name, dtype=torch.float64)
     out = CASES[name].call(*tensors)
-    # PyTorch's own `cat` cannot hand on a sparse one.
-    grad = GRADIENTS["negated" if (name, kind) == ("list", "sparse") else kind](gradient_for(out))
+    # PyTorch's own `cat` and `reshape` cannot hand on a sparse one.
+    kind = "negated" if kind == "sparse" and name in ("list", "tensordot") else kind
+    grad = GRADIENTS[kind](gradient_for(out))
     found = torch.autograd.grad(Handing.apply(out, grad), leaves_of(tensors), materialize_grads=True)
     plain = torch.zeros(out.shape) + (0 if grad is None else grad)
     true = torch.autograd.grad(CASES[name].reference(*wide), leaves_of(wide), plain.double())

@@ -50,7 +50,7 @@ INDICES = {"dtype": torch.int64}
         (lambda: planner.matmul(ones(2, 3), ones(5, 2)), "the summed axes"),
         (lambda: planner.matmul(ones(2, 2, 3), ones(3, 3, 2)), "batch axes"),
         (lambda: planner.matmul(ones(), ones(1)), "at least one axis"),
-        (lambda: planner.matmul(ones(2, 3), ones(3, 2).double()), "one type"),
+        (lambda: planner.matmul(ones(2, 3), ones(3, 2).to(torch.int8)), "one type"),
         (lambda: planner.matmul(ones(2, 3), ones(3, 2), bias=ones(3)), "bias has shape"),
         (lambda: planner.matmul(ones(2, 3), ones(3, 3), activation="swiglu"), "N must be even"),
         (lambda: planner.matmul(ones(2, 3), ones(3, 2), alpha=1j), "complex"),

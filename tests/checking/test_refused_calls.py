@@ -31,7 +31,7 @@ DENSE = {
     "no array": ({"a": "text"}, "a is a str"),
     "missing operand": ({"b": None}, "b is"),
     "a Spec": ({"a": Spec((4, 6), "float32")}, "Spec"),
-    "mixed types": (typed(np.float32, np.float16), "float32.*float16"),
+    "mixed types": (typed(np.float32, np.int8), "float32.*int8"),
     "float meets integer": (typed(np.int8, np.float16), "int8.*float16"),
     "int32 operands": (typed(np.int32), "a is int32"),
     "bool operands": (typed(bool), "bool"),

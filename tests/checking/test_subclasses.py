@@ -19,6 +19,10 @@ def run_plan(**arguments):
     return planner.plan(ROWS, ROWS)(**arguments)
 
 
+def einsum(a, b, out):
+    return planner.einsum("ij,jk", a, b, out=out)
+
+
 def listed(a, b, out):
     return planner.grouped_matmul([ROWS, a], [ROWS, b], out=[ROWS.copy(), out])
 
@@ -40,6 +44,8 @@ CALLS = {
     listed: {"a": ROWS, "b": ROWS, "out": ROWS},
     with_gradients: {"offsets": OFFSETS},
     jagged_with_gradients: {"offsets": OFFSETS},
+    einsum: {"a": ROWS, "b": ROWS, "out": ROWS},
+    planner.tensordot: {"a": ROWS, "b": ROWS, "axes": 1, "out": ROWS},
     planner.prepare: {"x": ROWS, "side": "a"},
     planner.embedding: {"weight": ROWS, "indices": INDICES},
     planner.embedding_backward: {"grad": ROWS, "weight": ROWS, "indices": INDICES},
@@ -76,7 +82,7 @@ class Tagged(np.ndarray):
 def test_every_public_function_is_in_the_table():
     functions = [getattr(module, name) for module in (planner, jagged) for name in module.__all__]
     taking_arrays = {f for f in functions if getattr(getattr(f, "__code__", None), "co_varnames", ())}
-    assert {function.__name__ for function in taking_arrays - set(CALLS)} <= {"synchronize"}
+    assert {function.__name__ for function in taking_arrays - set(CALLS)} <= {"synchronize", "einsum"}
 
 
 @pytest.mark.parametrize("kind", [np.ma.MaskedArray, np.matrix, Metres], ids=lambda kind: kind.__name__)

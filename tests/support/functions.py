@@ -120,6 +120,8 @@ CASES = {
     "epilogue": _both(
         _epilogue, planner.matmul, reference_product, (2, *A), B, ("T", 6), (2, 6), (6,), ("T",), ()
     ),
+    "einsum": _both(lambda f, a, b: f("tk,kn->nt", a, b), planner.einsum, torch.einsum, A, B),
+    "tensordot": _both(lambda f, a, b: f(a, b, 1), planner.tensordot, torch.tensordot, A, (5, 2, 3)),
     "out": Case(_into_out, torch.mm, (A, B), **_NO_GRADIENT),
     "ragged rows": _both(_per_group, *_GROUPED, A, WEIGHTS, "offsets", (3, 6), (3, 6)),
     "ragged sum": Case(*_GROUPED, ((4, "T"), ("T", 6), "offsets")),

@@ -1,0 +1,1 @@
+"""Contractions of tensors, as views and matrix products."""
