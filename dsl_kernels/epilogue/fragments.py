@@ -29,7 +29,8 @@ class FragmentEpilogue:
     """Built before the mainloop, so that its reads of the vectors arrive under the MMAs.
 
     The warp owns the 16 result rows from `row + offset` for each of `row_offsets`, and `columns` columns
-    from `col`. Whatever lies past the tile's ends is neither read nor written.
+    from `col`. Whatever lies past the tile's ends is neither read nor written. The caller reads the terms
+    that `loaded` names.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class FragmentEpilogue:
         row_offsets: Sequence[int],
         col: Int32,
         columns: int,
+        loaded: Sequence[str] = (),
     ) -> None:
         self.spec = spec
         self.group = group
@@ -61,18 +63,25 @@ class FragmentEpilogue:
             if name not in self.matrices
             for half in self.halves
         }
-        for name in self.matrices:
+        self.unread = [name for name in self.matrices if name not in loaded]
+        for name in self.unread:
             self._prefetch(name, tile, row, col)
 
-    def results(self, accumulators: Accumulators, i: int, blocks: range) -> list[list[Any]]:
-        """The lane's four unrounded results for each of these column blocks of row block i."""
+    def results(self, accumulators: Accumulators, i: int, blocks: range, loaded: Any = ()) -> list[list[Any]]:
+        """The lane's four unrounded results for each of these column blocks of row block i.
+
+        `loaded` has the fours of bits for the same blocks, by term and half.
+        """
         places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in _PLACES] for j in blocks}
         bits = {
             (name, half, r, c): self.formula.fetch(name, self.row, self.col, half, self._inside(r, c), (r, c))
-            for name, j in product(self.matrices, blocks)
+            for name, j in product(self.unread, blocks)
             for r, c in places[j]
             for half in self.halves
         }
+        for name, half in loaded:
+            for j, four in zip(blocks, loaded[name, half], strict=True):
+                bits |= {(name, half, *place): value for place, value in zip(places[j], four, strict=True)}
         shared: dict[tuple[str, int, int], Any] = {}
 
         def terms(half: int, r: int, c: int) -> dict[str, Any]:

@@ -57,11 +57,12 @@ class Formula:
         if half and "n" in ROW[name].axes:
             second = (self.second_half, 0) if self.spec.transposed else (0, self.second_half)
             address += array.distance(*second)
-        if ROW[name].takes_beta:
-            inside &= self.reads_c
-        if self.listed:
-            inside &= array.address != 0
-        return address, inside
+        return address, inside & self.is_read(name)
+
+    def is_read(self, name: str) -> Boolean:
+        """Not c if beta is 0, nor a term that a list's member lacks."""
+        wanted = self.reads_c if ROW[name].takes_beta else Boolean(True)
+        return wanted & (self.arrays[name].address != 0) if self.listed else wanted
 
     def value(self, name: str, bits: Any) -> Any:
         array = self.arrays[name]

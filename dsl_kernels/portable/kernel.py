@@ -1,5 +1,6 @@
 """The kernel: every warp finds the tile, takes part in loading it, and multiplies its own share."""
 
+from functools import partial
 from typing import Any
 
 import cutlass
@@ -12,6 +13,7 @@ from dsl_kernels.arguments import Arguments, Call, Group, make_scheduler, report
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.portable.config import LINE_BYTES, refusal
 from dsl_kernels.portable.mainloop import Mainloop, accumulate
+from dsl_kernels.portable.store import store_results
 from dsl_kernels.spec import Geometry
 from schedulers.tile import DONE, UNOWNED, Block, Tile
 
@@ -62,12 +64,13 @@ def _gemm(spec: Constexpr, arguments: Arguments) -> None:
 def _compute(spec: Any, arguments: Arguments, tile: Tile, shared: Int32) -> None:
     group = Group(arguments, tile.group, listed=spec.form == "list", split=tile.split)
     mainloop = Mainloop(spec, group, tile, shared)
-    sums = mainloop.arrange(accumulate(mainloop))
     row, col = tile.row + mainloop.warp_row, tile.col + mainloop.warp_col
-    epilogue = FragmentEpilogue(
-        spec.epilogue, group, tile, row, range(0, mainloop.rows, 16), col, mainloop.cols
-    )
-    epilogue.store_directly(sums)
+    rows = range(0, mainloop.rows, 16)
+    epilogue = partial(FragmentEpilogue, spec.epilogue, group, tile, row, rows, col, mainloop.cols)
+    # Making one sends for the terms, which L2 then holds. The registers could not keep it through the sum.
+    sums = mainloop.arrange(accumulate(mainloop, meanwhile=epilogue))
+    loaded = [] if spec.epilogue.gated else [name for name, _ in spec.epilogue.terms]
+    store_results(epilogue(loaded), sums)
 
 
 def _zero(spec: Any, arguments: Arguments, tile: Tile) -> None:

@@ -131,11 +131,15 @@ class Mainloop:
 
 
 @cute.jit
-def accumulate(loop: Constexpr[Mainloop]) -> list[Fragment]:
-    """Tiles past the last are copied as zeros, which keeps the count of groups in flight constant."""
+def accumulate(loop: Constexpr[Mainloop], meanwhile: Constexpr) -> list[Fragment]:
+    """Tiles past the last are copied as zeros, which keeps the count of groups in flight constant.
+
+    `meanwhile` is called once the first copies are under way.
+    """
     fill, consume = loop.fill, loop.consume  # The DSL would carry `loop` through a loop that calls it.
     for number in cutlass.range(loop.spec.config.stages - 1, unroll=1):
         fill(number)
+    meanwhile()
     stage, free = loop.first_stage, loop.last_stage
     fragments, sums = loop.begin(stage), loop.zeros()
     for number in cutlass.range(loop.tiles, unroll=1):

@@ -46,6 +46,18 @@ def test_gemm_instructions(arch, spec, present, absent):
     assert [word for word in [*absent, ".local"] if word in text] == []
 
 
+@pytest.mark.parametrize(
+    ("dtype", "vector", "count"),
+    [("float64", "v2.b64", 16), ("float32", "v2.b32", 16), ("float16", "v4.b32", 4)],
+)
+def test_c_and_the_result_move_in_vectors(dtype, vector, count):
+    spec = spec_of(dtype)
+    epilogue = replace(spec.epilogue, out=dtype, terms=(("c", dtype),))
+    text = ptx_of(gemm.kernel(replace(spec, epilogue=epilogue), "sm_80"))
+    assert text.count(f"ld.global.{vector}") == text.count(f"st.global.{vector}") == count
+    assert text.rindex("prefetch.global.L2") < text.index("mma.sync")
+
+
 @pytest.mark.parametrize(("arch", "axis"), [("sm_80", 1), ("sm_90a", 2)])
 def test_pack_moves_whole_chunks(arch, axis):
     text = ptx_of(Pack(2, (1, 9, 9), (0, 9, 1), axis).kernel(arch))
