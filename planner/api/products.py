@@ -164,7 +164,9 @@ def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> A
         raise
     if _last_call.needed_gradient:
         if either_needs_gradient(arguments[A], arguments[B]):
-            return _imported().run(arguments, options, stream)
+            if arguments[OUT + 1] is _NO_TERMS and arguments[OUT] is stream is None:
+                return _imported().bare.run(dispatcher, arguments, options)
+            return _imported().products.run(arguments, options, stream)
         _last_call.needed_gradient = False
     try:
         if arguments[OUT + 1] is _NO_TERMS and arguments[OUT] is not None:
@@ -181,7 +183,7 @@ def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> A
         if (operands := _promoted(arguments[A], arguments[B], stream)) is None:
             raise
         return _run((*operands, *arguments[OUT:]), options, stream)
-    return _imported().run(arguments, options, stream)
+    return _imported().products.run(arguments, options, stream)
 
 
 def _promoted(a: Any, b: Any, stream: Any) -> tuple[Any, Any] | None:
@@ -200,9 +202,9 @@ def _promoted(a: Any, b: Any, stream: Any) -> tuple[Any, Any] | None:
 @cache
 def _imported() -> Any:
     """An import statement takes microseconds even when it has nothing to do."""
-    from planner.autograd import products
+    from planner.autograd import bare, products
 
-    return products
+    return SimpleNamespace(bare=bare, products=products)
 
 
 def _through_torch(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> Any:

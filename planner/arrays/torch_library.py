@@ -95,17 +95,18 @@ class TorchLibrary(Library):
         return Description(dtype, tuple(array.shape), array.stride(), array.get_device(), address)
 
     def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> Any:
+        # Given by position, a shape takes half as long again: it is first tried as a single extent.
         element, place = _element_and_place(dtype, device)
         if device == HOST_INDEX:
-            return torch.empty(shape, dtype=element, device=place)
+            return torch.empty(size=shape, dtype=element, device=place)
         current = self.current_stream(device)
         if stream is not None and stream != current:
             return self._empty_on(stream, shape, dtype, device)
         if not driver.is_capturing(current) or self.owns_capture(device, current):
-            return torch.empty(shape, dtype=element, device=place)
+            return torch.empty(size=shape, dtype=element, device=place)
         # On the captured stream, an asynchronous allocator would add a node to the graph.
         with driver.relaxed_capture(), self.on_stream(device, aside := _idle_stream(device)):
-            array = torch.empty(shape, dtype=element, device=place)
+            array = torch.empty(size=shape, dtype=element, device=place)
             driver.synchronize(aside)
         lifetimes.keep(array.untyped_storage(), current)
         return array

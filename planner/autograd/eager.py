@@ -17,7 +17,7 @@ _KEY = torch._C.DispatchKey
 _PLAIN_KEYS = "CPU CUDA AutogradCPU AutogradCUDA AutocastCPU AutocastCUDA ADInplaceOrView".split()
 # Any other key marks a tensor as lazy, sparse, nested, batched, wrapped or without data.
 _OTHER_KEYS = ~reduce(or_, [torch._C.DispatchKeySet(getattr(_KEY, key)).raw_repr() for key in _PLAIN_KEYS])
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _AUTOGRAD = _KEY.AutogradFunctionality
 _keys_of, _is_excluded = torch._C._dispatch_keys, torch._C._dispatch_tls_is_dispatch_key_excluded
 _has_function_mode = torch._C._is_torch_function_mode_enabled
@@ -30,8 +30,18 @@ def is_unwatched() -> bool:
     return not (torch_is_watching(False) or _has_function_mode() or _compiler_hook())
 
 
+def records_unseen() -> bool:
+    """The rest of `is_unwatched`, once `torch_is_watching` is false, and whether autograd would record."""
+    return not (_has_function_mode() or _compiler_hook() or _is_excluded(_AUTOGRAD))
+
+
+def recorder(function: Any) -> Callable[..., Any]:
+    """What `Function.apply` adds to its base's is for torch.func alone."""
+    return super(torch.autograd.Function, function).apply
+
+
 def is_plain(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN_TYPES and not _keys_of(tensor).raw_repr() & _OTHER_KEYS
+    return type(tensor) in PLAIN_TYPES and not _keys_of(tensor).raw_repr() & _OTHER_KEYS
 
 
 class Eager:
@@ -70,8 +80,7 @@ class Eager:
 
         rules = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(f"planner_{name}_", (torch.autograd.Function,), rules)
-        # What `Function.apply` adds to its base's is for torch.func alone.
-        self._record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._record = recorder(function)
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
         """The results, or None if a tensor needs the dispatcher. For a caller that `is_unwatched`."""

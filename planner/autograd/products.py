@@ -66,7 +66,7 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     if a.dtype is not b.dtype:
         return None
     try:
-        settings = _known_settings(options, a.dtype, differentiable and torch.is_grad_enabled())
+        settings = known_settings(options, a.dtype, differentiable and torch.is_grad_enabled())
     except (PlannerError, TypeError):  # The long way names the first fault.
         return None
     groups = (offsets, False) if ends is None else (ends, True)
@@ -74,7 +74,7 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _known_settings(fields: tuple[Any, ...], a_dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
+def known_settings(fields: tuple[Any, ...], a_dtype: torch.dtype, differentiable: bool) -> tuple[Any, ...]:
     options = Options(*fields)
     check_options(options)
     return _settings(options, a_dtype, None, differentiable)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -26,6 +27,12 @@ def api() -> Any:
     except ImportError as error:
         raise UnsupportedError("the GPU routes need cuda-python: pip install cuda-python") from error
     return driver
+
+
+@cache
+def getenv() -> Callable[[bytes], bytes | None]:
+    """libc's, which is quicker than os.environ and sees what C code has set."""
+    return ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.PyDLL(None)))
 
 
 def checked(result: tuple[Any, ...]) -> Any:

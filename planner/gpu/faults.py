@@ -92,7 +92,9 @@ def synchronize() -> None:
 
 
 def checks_requested() -> bool:
-    text = os.environ.get("PLANNER_CHECK", "")
+    if (given := driver.getenv()(b"PLANNER_CHECK")) is None:
+        return False
+    text = os.fsdecode(given)
     if (truth := _TRUTH.get(text.strip().lower())) is None:
         raise InvalidProblemError(f"PLANNER_CHECK is {text!r}; set it to 1 or 0")
     return truth

@@ -86,6 +86,9 @@ class Program:
     def __init__(self, recording: Recording, inputs: list[StandIn], returned: Any) -> None:
         self.library, self.device, trace = recording.real, recording.device, recording.trace
         self.fault_word = faults.reports_of(recording.device).word
+        # A kernel's own launch gives a new thread its context, and the driver's calls do not.
+        self.needs_no_context = all(launch.is_packed for launch in recording.launches)
+        self.is_only_gpu = driver.gpu_count() == 1
         places = {block: (block, -(array.address % FULL_ALIGNMENT)) for block, array in enumerate(inputs)}
         is_single = isinstance(returned, StandIn)
         self.gathered = None if is_single else getattr(returned, "_make", type(returned))
@@ -127,17 +130,25 @@ class Replay:
             return None
         if program.fault_word[0] or faults.checks_requested():
             return None
-        library, device = program.library, program.device
-        with driver.on_device(device):
-            try:
-                made = [library.empty(shape, dtype, device) for shape, dtype in self._allocations]
-            except library.out_of_memory:
-                self._rests = CALLS_BETWEEN_TRIES  # A failed allocation is slow.
-                return None
-            addresses += map(library.address, made)
-            key, stream = (self, *addresses), library.current_stream(device)
-            for launch in _bound.get(key) or _bound.put(key, self._bind(addresses)):
-                launch(stream)
+        if program.needs_no_context and (
+            program.is_only_gpu or program.library.current_device() == program.device
+        ):
+            return self._queue(program, addresses)
+        with driver.on_device(program.device):
+            return self._queue(program, addresses)
+
+    def _queue(self, program: Program, addresses: list[int]) -> Any:
+        library, device, made = program.library, program.device, []
+        try:
+            for shape, dtype in self._allocations:
+                made.append(array := library.empty(shape, dtype, device))
+                addresses.append(library.address(array))
+        except library.out_of_memory:
+            self._rests = CALLS_BETWEEN_TRIES  # A failed allocation is slow.
+            return None
+        key, stream = (self, *addresses), library.current_stream(device)
+        for launch in _bound.get(key) or _bound.put(key, self._bind(addresses)):
+            launch(stream)
         return made[0] if program.gathered is None else program.gathered(made[: self._results])
 
     def _bind(self, addresses: list[int]) -> list[Callable[[int], Any]]:

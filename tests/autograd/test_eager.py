@@ -78,9 +78,45 @@ def test_compiled_autograd_follows_an_eager_forward_pass(name):
     torch.testing.assert_close([leaf.grad for leaf in leaves_of(tensors)], true)
 
 
+def bare(a, b, **options):
+    """The first of a run of calls with gradients takes the operator's way."""
+    planner.matmul(torch.ones(1, 1, requires_grad=True), torch.ones(1, 1))
+    return planner.matmul(a, b, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize(
+    "shapes", [((3, 4), (4, 2)), ((4,), (4,)), ((2, 1, 3, 4), (3, 4, 2)), ((2, 3, 4), (4,)), ((0, 4), (4, 2))]
+)
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+def test_a_bare_product_has_two_derivatives(dtype, shapes, wanted):
+    a, b = (torch.randn(s, dtype=dtype, requires_grad=w) for s, w in zip(shapes, wanted, strict=True))
+    assert bare(a, b).grad_fn.name() == "planner_matmul_Backward"
+    torch.testing.assert_close(bare(a.conj(), b), a.conj() @ b)
+    assert torch.autograd.gradcheck(lambda a, b: bare(a.conj(), b), (a, b), fast_mode=True)
+    assert torch.autograd.gradgradcheck(bare, (a, b), fast_mode=True)
+
+
+def test_a_bare_product_serves_what_the_operator_does():
+    a, b = torch.ones(2, 3, dtype=torch.bfloat16, requires_grad=True), torch.ones(3, 4, dtype=torch.bfloat16)
+    assert bare(a.to("meta"), b.to("meta")).is_meta
+    assert bare(a, b.float()).dtype == torch.float32
+    assert bare(a, b, activation="swiglu").shape == (2, 2)
+    with pytest.raises(planner.UnsupportedError, match="cannot carry a gradient"):
+        bare(a, b, out_dtype="float8_e4m3fn")
+    with pytest.raises(planner.UnsupportedError, match="sparse"):
+        bare(a, b.to_sparse())
+    out = checkpoint(bare, a, b, out_dtype="float32", use_reentrant=False).mul_(2)
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        bare(a, b).sum().backward()
+    torch.compiler.reset()
+    out.sum().backward()
+    assert out.dtype == torch.float32 and a.grad.eq(12).all()
+
+
 def test_a_saved_operand_that_needs_no_gradient_may_not_change():
     a, b = torch.ones(2, 3), torch.ones(3, 4, requires_grad=True)
-    out = planner.matmul(a, b)
+    out = bare(a, b)
     a += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()

@@ -67,6 +67,7 @@ def assert_replayed_alike(gpu, call, first, later, operators=1):
 
 def replays_like_an_ordinary_call(gpu, call, later):
     """How many replays the call took."""
+    replays._bound.clear()
     with mock.patch.object(replays.Replay, "_bind", autospec=True, side_effect=replays.Replay._bind) as bind:
         result, launches, made = observed(gpu, call, later)
     if not bind.called:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections.abc import Callable
 from ctypes import addressof, create_string_buffer
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS, HALF, ITEMSIZE
@@ -53,16 +52,10 @@ def _compute_types(dtype: str, precision: str) -> tuple[int, int | None]:
     return int(types.COMPUTE_32F_FAST_TF32 if precision == "tf32" else types.COMPUTE_32F_PEDANTIC), None
 
 
-@cache
-def _getenv() -> Callable[[bytes], bytes | None]:
-    """libc's, which is quicker than os.environ and sees what C code has set."""
-    return ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.c_char_p)(("getenv", ctypes.PyDLL(None)))
-
-
 def _may_emulate_float64() -> bool:
     """cuBLAS does not say when it reads the variable, so having seen it once counts for good."""
     global _emulation_was_asked_for
-    if _getenv()(b"CUBLAS_EMULATE_DOUBLE_PRECISION") not in (None, b"0"):
+    if driver.getenv()(b"CUBLAS_EMULATE_DOUBLE_PRECISION") not in (None, b"0"):
         _emulation_was_asked_for = True
     return _emulation_was_asked_for
 
@@ -130,9 +123,13 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
         if step and (parts := safe_splits(k, step, device.total_sms)):
             # Each part's sums lie in the workspace, so its size is the one way to limit their number.
             room = min(room, parts * m * n * batch * 4 // 256 * 256)
-        cublas.set_stream(handle, stream)  # also resets the workspace
-        cublas.set_workspace(handle, workspace.address, room)
-        cublas.set_sm_count_target(handle, sm_target)
+        setting = stream, workspace.address, room, sm_target
+        if setting != own.setting or stream > driver.LEGACY_STREAM:  # whose handle a new stream may have
+            own.setting = None
+            cublas.set_stream(handle, stream)  # also resets the workspace
+            cublas.set_workspace(handle, workspace.address, room)
+            cublas.set_sm_count_target(handle, sm_target)
+            own.setting = setting
         try:
             # fmt: off
             if batch == 1:

@@ -52,6 +52,7 @@ class Handle:
         self.workspace_size = (
             32 if driver.facts(index).capability >= (9, 0) else 4
         ) << 20  # as NVIDIA advises
+        self.setting: tuple[int, ...] | None = None  # the stream, workspace and SMs that it last had
         self._index = index
         self._workspaces: dict[int | None, Workspace] = {}  # by the stream's id; None for the default stream
 

@@ -14,6 +14,7 @@ from transformers.integrations import moe as stock
 from planner.api.layers import embedding_bag, moe
 from planner.autograd.glue import is_autocasting
 from planner.model.errors import UnsupportedError
+from planner.ops.repeats import replayed
 from planner.torch.huggingface.gates import activation_of, has_default_gate
 
 _UNDERSTOOD = {
@@ -89,17 +90,32 @@ def _is_plain_parameter(kind: Any) -> bool:
     )
 
 
+@replayed
+def _stored_moe(
+    x: Any,
+    ids: Any,
+    weights: Any,
+    w_in: Any,
+    w_out: Any,
+    bias_in: Any,
+    bias_out: Any,
+    activation: Any,
+    is_transposed: bool,
+) -> Tensor:
+    """Keyed on the parameters as they are stored, so that a replay makes no view of them."""
+    if not is_transposed:  # stored as torch.nn.Linear stores them
+        w_in, w_out = w_in.mT, w_out.mT
+    return moe(x, w_in, w_out, ids, weights, activation=activation, bias_in=bias_in, bias_out=bias_out)
+
+
 def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     check_flags(experts)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     w_in, w_out = _parameter(experts, first), _parameter(experts, "down_proj")
-    if not experts.is_transposed:  # stored as torch.nn.Linear stores them
-        w_in, w_out = w_in.mT, w_out.mT
-    options = {
-        "activation": activation_of(experts),
-        "bias_in": _parameter(experts, f"{first}_bias") if experts.has_bias else None,
-        "bias_out": _parameter(experts, "down_proj_bias") if experts.has_bias else None,
-    }
+    activation, bias_in, bias_out = activation_of(experts), None, None
+    if experts.has_bias:
+        bias_in, bias_out = _parameter(experts, f"{first}_bias"), _parameter(experts, "down_proj_bias")
+    layer = w_in, w_out, bias_in, bias_out, activation, bool(experts.is_transposed)
     dtype = hidden_states.dtype
     x = (
         hidden_states
@@ -107,15 +123,13 @@ def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         else hidden_states.to(w_in.dtype)
     )
     if not getattr(experts, "has_post_expert_norm", False):
-        out = moe(x, w_in, w_out, top_k_index, top_k_weights, **options)
-        return (
-            out if out.dtype == dtype else out.to(dtype)
-        )  # even a `to` that does nothing takes a microsecond
+        out = _stored_moe(x, top_k_index, top_k_weights, *layer)
+        return out if out.dtype == dtype else out.to(dtype)  # even a `to` that does nothing takes time
 
     # The norm comes before the routing weights, so each slot goes through as a token with one expert.
     ids = top_k_index.reshape(-1, 1)
     x = x.repeat_interleave(top_k_index.shape[1], dim=0)
-    rows = moe(x, w_in, w_out, ids, torch.ones_like(ids, dtype=torch.float32), **options)
+    rows = _stored_moe(x, ids, torch.ones_like(ids, dtype=torch.float32), *layer)
     valid_ids = ids.clamp(0, w_in.shape[0] - 1)
     dropped = ids != valid_ids
     # A dropped slot's zeros could make the norm divide by zero.
