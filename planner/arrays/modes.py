@@ -11,12 +11,20 @@ from planner.arrays.coded import Coded
 from planner.model.errors import UnsupportedError
 
 
+class _Imported:
+    """`sys.modules` as attributes. torch.compile would walk the dict, and fail on a lazy module there."""
+
+
+_imported: Any = _Imported()
+_imported.__dict__ = sys.modules
+
+
 def torch_is_watching(casts: bool) -> bool:
     """Whether any mode is on: a quick test to make before `needs_torch`. Autocast counts if the call `casts`.
 
     What a tensor itself asks for, `TorchLibrary.read` finds.
     """
-    torch = sys.modules.get("torch")
+    torch = getattr(_imported, "torch", None)
     if torch is None:
         return False
     try:
@@ -36,7 +44,7 @@ def torch_is_watching(casts: bool) -> bool:
 
 def is_compiling() -> bool:
     """Whether torch.compile is reading the caller's code, and not running it."""
-    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    compiler = getattr(getattr(_imported, "torch", None), "compiler", None)
     return hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling()  # type: ignore[union-attr]
 
 
@@ -51,7 +59,7 @@ def uncompiled(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def needs_torch(*values: Any) -> bool:
     """Whether a call on these arguments, or lists of them, must be seen by PyTorch."""
-    torch: Any = sys.modules.get("torch")
+    torch: Any = getattr(_imported, "torch", None)
     tensors = _tensors_in(values, torch.Tensor) if hasattr(torch, "Tensor") else []
     if not tensors:
         return False
@@ -71,7 +79,7 @@ def needs_torch(*values: Any) -> bool:
 
 def either_needs_gradient(a: Any, b: Any) -> bool:
     """For a process that has imported PyTorch."""
-    torch = sys.modules["torch"]
+    torch = _imported.torch
     return torch.is_grad_enabled() and (
         (isinstance(b, torch.Tensor) and b.requires_grad) or (isinstance(a, torch.Tensor) and a.requires_grad)
     )
@@ -94,25 +102,25 @@ def _tensors_in(values: Iterable[Any], kind: type) -> list[Any]:
 
 
 def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")
+    torch = getattr(_imported, "torch", None)
     return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
 
 
 def symbolic_kind(name: str) -> Any:
     """PyTorch's `SymInt` or `SymBool`, for `isinstance`. Without PyTorch, nothing is of that kind."""
-    return getattr(sys.modules.get("torch"), name, ())
+    return getattr(getattr(_imported, "torch", None), name, ())
 
 
 def is_traced_size(value: Any) -> bool:
     """Whether it stands for a size in a traced program. `torch.jit.trace` makes a tensor of every size."""
     if isinstance(value, symbolic_kind("SymInt")):
         return True
-    return is_tensor(value) and sys.modules["torch"].jit.is_tracing()
+    return is_tensor(value) and _imported.torch.jit.is_tracing()
 
 
 def has_own_dispatch(tensor: Any) -> bool:
     """Whether it is of a subclass that gives operators their meaning, such as a fake tensor or a DTensor."""
-    return type(tensor).__torch_dispatch__ is not sys.modules["torch"].Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not _imported.torch.Tensor.__torch_dispatch__
 
 
 def _dispatch_modes(torch: Any) -> list[Any]:
@@ -134,12 +142,12 @@ def _is_recording(torch: Any) -> bool:
 
 def flop_counters() -> list[Any]:
     """Every FlopCounterMode that is on."""
-    counters = (getattr(mode, "counter", None) for mode in _dispatch_modes(sys.modules["torch"]))
+    counters = (getattr(mode, "counter", None) for mode in _dispatch_modes(_imported.torch))
     return [counter for counter in counters if hasattr(counter, "flop_registry")]
 
 
 def refuse_transforms() -> None:
-    if _is_transforming(sys.modules["torch"]):
+    if _is_transforming(_imported.torch):
         raise UnsupportedError(
             "forward-mode differentiation or a torch.func transform is on, and this call has no rule for it; "
             "use backward() or torch.autograd.grad, and batch axes in place of vmap"
@@ -149,7 +157,7 @@ def refuse_transforms() -> None:
 def refuse_unseen(what: str, remedy: str) -> None:
     """For work on tensors that is no operator of PyTorch's."""
     refuse_transforms()
-    if _is_recording(sys.modules["torch"]):
+    if _is_recording(_imported.torch):
         raise UnsupportedError(f"PyTorch is tracing, and would take {what} for a constant; {remedy}")
 
 
@@ -170,7 +178,7 @@ def agree(size: Any, wanted: Any) -> bool:
 
     if not guard_or_true(equal):
         return False
-    sys.modules["torch"]._check(equal)
+    _imported.torch._check(equal)
     return True
 
 
@@ -178,4 +186,4 @@ def _is_symbolic(condition: Any) -> bool:
     """torch.compile passes a symbolic truth value off as a bool, but it is neither of the two."""
     if condition is True or condition is False:
         return False
-    return isinstance(condition, (bool, getattr(sys.modules.get("torch"), "SymBool", bool)))
+    return isinstance(condition, (bool, getattr(getattr(_imported, "torch", None), "SymBool", bool)))

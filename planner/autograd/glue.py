@@ -1,6 +1,5 @@
 """The way from a public function to its operators, which all of them share."""
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -75,7 +74,7 @@ def admit(tensors: dict[str, Any], out: Any) -> list[tuple[str, Any]]:
 
 def is_distributed(tensor: Any) -> bool:
     return type(tensor) is not Tensor and isinstance(
-        tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        tensor, getattr(getattr(torch.distributed, "tensor", None), "DTensor", ())
     )
 
 

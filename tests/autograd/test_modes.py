@@ -375,6 +375,26 @@ def test_an_exported_program_takes_any_number_of_rows_in_a_new_process():
     assert done.returncode == 0, done.stderr.decode()
 
 
+def test_compiling_leaves_a_lazy_module_alone(monkeypatch):
+    """CuPy has one."""
+    touched = []
+
+    class Lazy:
+        def __getattribute__(self, name):
+            touched.append(name)
+            return object.__getattribute__(self, name)
+
+    def compiled():
+        torch.compiler.reset()
+        return torch.compile(lambda a: planner.matmul(a, a), backend="eager", fullgraph=True)(
+            torch.ones(2, 2)
+        )
+
+    compiled()  # PyTorch's own first imports look at every module.
+    monkeypatch.setitem(sys.modules, "lazy_module", Lazy())
+    assert compiled().eq(2).all() and not touched
+
+
 def test_compiled_whole_for_any_number_of_rows():
     program = torch.compile(all_traceable, backend="aot_eager", fullgraph=True, dynamic=True)
     verify_all(program, 0)
