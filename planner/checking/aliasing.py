@@ -50,6 +50,42 @@ def overwritten(layouts: Sequence[Layout | None], addresses: Sequence[int], widt
     return found
 
 
+class ListSpans:
+    """A quick test for a list at any row counts, from its layouts with two rows in the slots `with_rows`."""
+
+    def __init__(self, layouts: Sequence[Layout | None], with_rows: Sequence[int]) -> None:
+        columns = {slot: layouts[slot::SLOTS] for slot in (OUT, *range(SLOTS)) if any(layouts[slot::SLOTS])}
+        self._slots = list(columns)  # the results' first
+
+        def reach(slot: int, layout: Layout | None) -> tuple[int, int, int]:
+            """The span of one row, and the bytes from a row to the next."""
+            if layout is None or slot not in with_rows:
+                return *(layout.span if layout else (0, 0)), 0
+            one_row = layout._replace(shape=(1, *layout.shape[1:]))
+            return *one_row.span, layout.strides[0] * ITEMSIZE[layout.dtype]
+
+        self._reaches = np.array(
+            [[reach(slot, each) for each in own] for slot, own in columns.items()], np.int64
+        )
+        self._may_update = np.array(list(map(updates_in_place, layouts[C::SLOTS], layouts[OUT::SLOTS])))
+
+    def may_overlap(self, addresses: Sequence[Sequence[int]], rows: Sequence[int]) -> bool:
+        """Whether a result's span meets another's, or an input's other than its own `c` in place."""
+        starts, counts = np.array([addresses[slot] for slot in self._slots], np.int64), np.array(rows)
+        grown = self._reaches[..., 2] * (counts - 1)
+        lows = starts + self._reaches[..., 0] + np.minimum(grown, 0)
+        highs = starts + self._reaches[..., 1] + np.maximum(grown, 0)
+        is_used = np.repeat([counts > 0], len(starts), axis=0)
+        if C in self._slots:
+            at = self._slots.index(C)
+            is_used[at] &= ~(self._may_update & (starts[at] == starts[0]))
+        # Sorted apart, spans that meet still show as a start before the previous end.
+        firsts, ends = np.sort(lows[0, is_used[0]]), np.sort(highs[0, is_used[0]])
+        begun = np.searchsorted(firsts, highs[1:][is_used[1:]], "left")
+        ended = np.searchsorted(ends, lows[1:][is_used[1:]], "right")
+        return bool((firsts[1:] < ends[:-1]).any() or (begun > ended).any())
+
+
 def check_irregular_results(outs: Sequence[Any]) -> None:
     """For NumPy results that are written by way of copies, which would hide how they overlap."""
     layouts: list[Layout | None] = [None] * (SLOTS * len(outs))

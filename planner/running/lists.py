@@ -14,11 +14,12 @@ from itertools import compress
 from operator import mul
 from typing import Any, Final, NamedTuple
 
-from dsl_kernels.operands import FACTORS, OUT, ROW, SCALES, SLOT, SLOTS, A
+from dsl_kernels.operands import FACTORS, OUT, ROW, ROWS, SCALES, SLOT, SLOTS
 from planner import arrays
 from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.backends.base import Runner
 from planner.checking import calls
+from planner.checking.aliasing import ListSpans
 from planner.checking.calls import Arguments, Options
 from planner.checking.validation import Checked, check
 from planner.gpu import driver, faults
@@ -66,6 +67,7 @@ class _Reading(NamedTuple):
     rows: tuple[int, ...]
     addresses: list[Sequence[int]]  # for each operand, each member's
     alpha: float
+    with_rows: dict[str, Any]  # the lists of arrays that have rows, by name
 
 
 def _read_all(values: Any, count: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
@@ -78,26 +80,27 @@ def _read_all(values: Any, count: int) -> tuple[tuple[Any, ...], tuple[int, ...]
 
 
 def _read(given: Arguments) -> _Reading | None:
-    """None unless only `a` has rows. An array's key begins with its type and shape."""
+    """None unless each array that may have rows has `a`'s. An array's key begins with its type and shape."""
     a, b, out, terms, beta, offsets, ends = given
-    if not (out is offsets is ends is None and type(beta) is float and beta == 1 and calls.is_sequence(b)):
+    if not (offsets is ends is None and type(beta) in (float, int) and beta and calls.is_sequence(b)):
         return None
     addresses: list[Sequence[int]] = [(0,) * len(a)] * SLOTS
-    alpha, others = 1.0, []
-    for name, value in (*terms.items(), ("b", b)):
+    alpha, others, rows, with_rows = 1.0, list[Any](), (), {}
+    for name, value in (("a", a), ("b", b), ("out", out), *terms.items()):
         if type(value) in (float, int) and name in FACTORS:
             alpha *= value
         elif value is not None:
-            if "m" in ROW[name].axes:
-                return None
             keys, addresses[SLOT[name]] = _read_all(value, len(a))
+            if "m" in ROW[name].axes:
+                if None in keys or not calls.is_sequence(value):
+                    return None
+                dtypes, shapes, *rest = zip(*keys, strict=True)
+                own, *sides = zip(*shapes, strict=True)
+                rows, keys, with_rows[name] = rows or own, (dtypes, *sides, *rest), value
+                if own != rows or 1 + len(sides) != len(ROW[name].axes):
+                    return None
             others.append((name, keys))
-    keys, addresses[A] = _read_all(a, len(a))
-    if None in keys:
-        return None
-    dtypes, shapes, *rest = zip(*keys, strict=True)
-    rows, depths = zip(*shapes, strict=True)
-    return _Reading((dtypes, depths, *rest, *others, alpha == 1, alpha == 0), rows, addresses, alpha)
+    return _Reading((*others, alpha == 1, alpha == 0, beta == 1), rows, addresses, alpha, with_rows)
 
 
 class _Way(NamedTuple):
@@ -109,7 +112,7 @@ class _Way(NamedTuple):
 class _Pattern:
     """From a list that has been checked with two rows in each member."""
 
-    def __init__(self, checked: Checked, short: list[int]) -> None:
+    def __init__(self, checked: Checked, short: list[int], with_rows: list[str]) -> None:
         call, members = checked.call, checked.problem.members
         assert call.library is not None and call.device is not None
         self.library, self.device, self.dtype = call.library, call.device, checked.problem.out.dtype
@@ -121,17 +124,21 @@ class _Pattern:
         self.columns = [member.out_n for member in members]
         self.costs = list(map(buckets.row_cost, members))
         # A single row hides its stride from the general path, which then takes it for packed and aligned.
-        self.takes_one_row = all(
+        self.takes_one_row = {*with_rows} <= {"a", "out"} and all(
             operand.row_stride == width and width * operand.itemsize % FULL_ALIGNMENT == 0
             for member in members
             for operand, width in ((member.a, member.k), (member.out, member.out_n))
         )
+        self.spans = (
+            ListSpans(call.layouts, [SLOT[name] for name in with_rows]) if "out" in with_rows else None
+        )
+        self.last_apart: Any = None  # the addresses and rows that last passed its test
 
-    def check_strides(self, a: Sequence[Any], rows: Sequence[int]) -> None:
+    def check_strides(self, with_rows: dict[str, Any], rows: Sequence[int]) -> None:
         """Of the members that have never had two rows, as a library judges only strides that are taken."""
         for place in (short := self._short):
-            if rows[place]:
-                self.library.describe(a[place], f"a[{place}]")
+            for name, each in with_rows.items() if rows[place] else ():
+                self.library.describe(each[place], f"{name}[{place}]")
         self._short = [place for place in short if rows[place] < 2]
 
     def problem(self, kinds: Sequence[int], rows: Sequence[int]) -> Problem:
@@ -149,9 +156,12 @@ def _is_regular(checked: Checked) -> bool:
         and checked.needs_backend
         and len(problem.members) == len(call.scalars)
         and not (call.has_lazy or problem.must_fit or problem.zero_alpha)
-        and all(member.a.column_stride == 1 and member.out_n > 1 for member in problem.members)
+        and all(
+            member.a.column_stride == member.out.column_stride == 1 and member.out_n > 1
+            for member in problem.members
+        )
         and not any(
-            call.library.may_be_lazy(layout) or (slot % SLOTS > OUT and len(layout.shape) > 1)
+            call.library.may_be_lazy(layout) or len(layout.shape) > len(ROWS[slot % SLOTS].axes)
             for slot, layout in enumerate(call.layouts)
             if layout
         )
@@ -175,15 +185,19 @@ class Lists:
             return None
         if reading is None:
             return None
-        key, rows, addresses, alpha = reading
+        key, rows, addresses, alpha, with_rows = reading
         if (pattern := self._patterns.get(key, _UNTRIED)) is _UNTRIED:
             with suppress(PlannerError):  # The general path says what is wrong with the true sizes.
-                pattern = self._patterns.put(key, self._pattern(given), len(rows))
+                pattern = self._patterns.put(key, self._pattern(given, with_rows), len(rows))
         if not isinstance(pattern, _Pattern) or pattern.reports.word[0]:
             return None
         if not 0 < max(rows) <= _MOST_ROWS or (1 in rows and not pattern.takes_one_row):
             return None
-        pattern.check_strides(given.a, rows)
+        if pattern.spans and (addresses, rows) != pattern.last_apart:
+            if pattern.spans.may_overlap(addresses, rows):
+                return None
+            pattern.last_apart = addresses, rows
+        pattern.check_strides(with_rows, rows)
 
         library, device = pattern.library, pattern.device
         live = tuple(filter(None, rows))
@@ -191,8 +205,14 @@ class Lists:
             if (way := self._way(pattern, tuple(compress(pattern.kinds, rows)), live)) is None:
                 return None
             handle = library.current_stream(device) if stream is None else driver.stream_handle(stream)
-            results = library.empties(zip(rows, pattern.columns, strict=True), pattern.dtype, device, handle)
-            addresses[OUT] = tuple(map(library.address, results))
+            if given.out is None:
+                shapes = zip(rows, pattern.columns, strict=True)
+                results = library.empties(shapes, pattern.dtype, device, handle)
+                addresses[OUT] = tuple(map(library.address, results))
+            else:
+                results = list(given.out)
+                if library.mark_written:
+                    library.mark_written(results)
             if len(live) < len(rows):
                 addresses = [tuple(compress(column, rows)) for column in addresses]
             # An asynchronous allocator frees on the current stream.
@@ -202,7 +222,7 @@ class Lists:
                 except library.out_of_memory:
                     return None
                 workspace = 0 if scratch is None else library.address(scratch)
-                scalars = (alpha,) * len(live), (1.0,) * len(live)
+                scalars = (alpha,) * len(live), (float(given.beta),) * len(live)
                 report = way.runner(live, *addresses, 0, workspace, *scalars, handle)
                 del scratch
             if stream is not None:
@@ -210,16 +230,17 @@ class Lists:
         self._record.last = way.summary if report is None else {**way.summary, **report}
         return results
 
-    def _pattern(self, given: Arguments) -> _Pattern | None:
+    def _pattern(self, given: Arguments, with_rows: dict[str, Any]) -> _Pattern | None:
         call = calls.describe(given, self._options)
         layouts = list(call.layouts)
-        for slot, a in zip(range(A, len(layouts), SLOTS), given.a, strict=True):
-            # Not from the layout, which forgets the strides and the alignment of what has too few rows.
-            described = arrays.library_of(a).describe(a)
-            layouts[slot] = described._replace(shape=(2, described.shape[1])).layout
+        for name, each in with_rows.items():
+            for slot, array in zip(range(SLOT[name], len(layouts), SLOTS), each, strict=True):
+                # Not from the layout, which forgets the strides and the alignment of what has too few rows.
+                described = arrays.library_of(array).describe(array)
+                layouts[slot] = described._replace(shape=(2, *described.shape[1:])).layout
         checked = check(replace(call, layouts=tuple(layouts)), self._options)
         short = [place for place, a in enumerate(given.a) if a.shape[0] < 2]
-        return _Pattern(checked, short) if _is_regular(checked) else None
+        return _Pattern(checked, short, list(with_rows)) if _is_regular(checked) else None
 
     def _way(self, pattern: _Pattern, kinds: tuple[int, ...], rows: tuple[int, ...]) -> _Way | None:
         costs, most = [pattern.costs[kind] for kind in kinds], max(rows)

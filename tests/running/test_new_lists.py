@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import planner
-from dsl_kernels.operands import SLOTS
+from dsl_kernels.operands import OPERANDS, SLOT, SLOTS
 from dsl_kernels.spec import Geometry, ListRecord
 from planner import InvalidProblemError
 from planner.backends.cublas import gemm
+from planner.checking import aliasing
 from planner.gpu import faults
+from planner.model.layouts import Layout
 from planner.routing import chooser, records
 from planner.running import dispatch, lists
 from planner.running.products import choose_afresh, dispatcher_for
@@ -91,6 +93,62 @@ def test_a_call_sends_what_a_plan_does_whatever_ran_before(observe, name):
         plan = planner.plan_grouped(a, b, backend="cutlass", **keywords)
         called = observe(planner.grouped_matmul, a, b, backend="cutlass", **keywords)
         assert called == observe(plan, a, b, bias=keywords.get("bias")), rows
+
+
+def results_for(rows, make=Array):
+    return [make((m, n)) for m, (_, n) in zip(rows, SIDES, strict=True)]
+
+
+WITH_ROWS = {
+    "out": lambda rows: {"out": results_for(rows)},
+    "padded out": lambda rows: {"out": results_for(rows, lambda shape: Array(shape, strides=(4099, 1)))},
+    "c": lambda rows: {"c": results_for(rows), "beta": 0.5},
+    "in place": lambda rows: dict.fromkeys(("c", "out"), results_for(rows)),
+    "row_scale": lambda rows: {"row_scale": [Array((m,), "float32") for m in rows], "out": results_for(rows)},
+}
+
+
+@pytest.mark.parametrize("name", WITH_ROWS)
+def test_other_arrays_may_have_the_new_rows(observe, monkeypatch, name):
+    b = weights()
+    for rows in row_counts(4, 12):
+        a, keywords = inputs(rows), WITH_ROWS[name](rows)
+        planned = observe(planner.plan_grouped(a, b, backend="cutlass", **keywords), a, b, **keywords)
+        with monkeypatch.context() as patch:
+            if name == "out" or 1 not in rows:
+                patch.setattr(dispatch, "check", None)
+            assert observe(planner.grouped_matmul, a, b, backend="cutlass", **keywords) == planned
+
+
+def test_results_that_overlap_or_do_not_fit_are_still_refused(observe):
+    b = weights()
+    observe(planner.grouped_matmul, inputs([9] * 6), b, out=results_for([9] * 6), backend="cutlass")
+    a, out = inputs([10] * 6), results_for([10] * 6)
+    last_row = Array(out[2].shape, address=out[0].address + 9 * 512 * 2)
+    for wrong, message in [(last_row, "overlap"), (Array((9, 512)), r"out\[2\] has shape")]:
+        with pytest.raises(InvalidProblemError, match=message):
+            planner.grouped_matmul(a, b, out=[*out[:2], wrong, *out[3:]], backend="cutlass")
+
+
+def test_the_quick_test_misses_no_overlap():
+    generator, outcomes = random.Random(0), []
+    for _ in range(400):
+        rows = [generator.randint(0, 4) for _ in range(3)]
+        steps = {name: generator.choice([3, 3, 5, -4]) for name in ("a", "out", "c")}
+        at = {SLOT[name]: [generator.randrange(100, 900, 2) for _ in rows] for name in ("a", "b", "out", "c")}
+        at[SLOT["c"]] = at[SLOT[generator.choice(["c", "out"])]]
+
+        def layouts(rows, steps=steps):
+            shapes = [{"b": ((3, 3),), **{n: ((m, 3), (step, 1)) for n, step in steps.items()}} for m in rows]
+            return [Layout.of("float16", *own[n]) if n in own else None for own in shapes for n in OPERANDS]
+
+        spans = aliasing.ListSpans(layouts([2] * 3), [SLOT[name] for name in steps])
+        outcomes.append(spans.may_overlap([at.get(slot, ()) for slot in range(SLOTS)], rows))
+        if not outcomes[-1]:
+            used = [each if rows[slot // SLOTS] else None for slot, each in enumerate(layouts(rows))]
+            addresses = [at.get(slot, [0] * 3)[member] for member in range(3) for slot in range(SLOTS)]
+            assert not aliasing.overwritten(used, addresses)
+    assert 50 < sum(outcomes) < 350
 
 
 def test_cublas_is_called_as_by_a_plan(observe, monkeypatch):

@@ -58,6 +58,19 @@ def test_many_changing_row_counts(members, config):
         members.check(planner.grouped_matmul(a, members.b, backend=backend, stream=stream))
 
 
+@pytest.mark.parametrize("config", [WITH_MAPS, "gemmEx"])
+def test_results_that_are_given(members, config):
+    backend = members.backend(config)
+    for _ in range(8):
+        a = members.new_rows()
+        unset = [
+            np.full((len(x) + 2, n), np.nan, x.dtype) for x, (_, n) in zip(members.inputs, SIDES, strict=True)
+        ]
+        out = [put(members.library, each)[1:-1] for each in unset]
+        planner.grouped_matmul(a, members.b, out=out, backend=backend)
+        members.check(out)
+
+
 def test_a_replay_keeps_its_rows_while_other_calls_change_theirs(members):
     backend = members.backend(WITH_MAPS)
 
