@@ -116,6 +116,7 @@ def test_a_known_call_still_notices_modes_and_tensors_without_plain_memory():
 
 @pytest.mark.parametrize("backend", ["cutlass", "cublas"])
 def test_more_batch_entries_than_a_grid_has_rows(backend):
-    a, b = (normal((70_000, 8, 8), BFLOAT16, "cuda", scale).detach() for scale in (1, 0.5))
-    out = planner.matmul(a, b, out=torch.full_like(a, torch.nan), backend=backend)
+    """K is past the tiny kernel's limit."""
+    a, b = (normal((70_000, *sides), BFLOAT16, "cuda", 0.5).detach() for sides in ((8, 40), (40, 8)))
+    out = planner.matmul(a, b, out=a.new_full((70_000, 8, 8), torch.nan), backend=backend)
     assert_close(out, a.cpu().double() @ b.cpu().double(), BFLOAT16)
