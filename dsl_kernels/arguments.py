@@ -50,7 +50,8 @@ def arguments_of(
     geometry = geometry._replace(strides=geometry.strides._replace(**unused | {"index": None}))
     if not epilogue.must_fit:
         geometry = geometry._replace(overflow=None)  # type: ignore[arg-type]
-    return Arguments(geometry, Addresses(*flat[:SLOTS])._replace(**unused), *flat[SLOTS:-1])
+    addresses = Addresses(*flat[:SLOTS])._replace(**{n: None for n in unused if n not in epilogue.extras})
+    return Arguments(geometry, addresses, *flat[SLOTS:-1])
 
 
 class Matrix:
@@ -91,6 +92,12 @@ class Group:
         entry = self.index + Int64(self.split) * geometry.batches if name == "out" else self.index
         address = getattr(self.arguments.addresses, name) + entry * strides.batch * ITEMSIZE[dtype]
         return Matrix(dtype, address, strides.row, strides.col)
+
+    def number(self, name: str) -> Float64:
+        """An extra that is no array."""
+        if self.listed:
+            return self._word(ListRecord.MATRICES + 3 * SLOT[name]).bitcast(Float64)
+        return Int64(getattr(self.arguments.addresses, name)).bitcast(Float64)
 
     def extent(self, axis: str) -> Int32:
         """The result's m or n, which is also how far a gate's second half lies after the first."""

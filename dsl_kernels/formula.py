@@ -1,57 +1,82 @@
-"""The epilogue, written once: activation(alpha * factors * product + addends + beta * c).
+"""The epilogue, written once: activation(alpha * factors * product + addends + beta * c, *extras).
 
-It takes values that have + and *, and an `Arithmetic` for them: NumPy arrays, the DSL's numbers, CUDA source
-text, or any of those with their slopes. Does not import the DSL.
+It takes values that have + and *, and an `Arithmetic` for them: NumPy arrays, the DSL's numbers or CUDA
+source text. An activation is None, a name, or the text of a traced `Expression`. Does not import the DSL.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from math import pi, sqrt
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final
 
+from dsl_kernels.expressions.expression import Arithmetic, Expression
+from dsl_kernels.expressions.slopes import derivative
+from dsl_kernels.expressions.symbols import Symbol, trace
 from dsl_kernels.operands import ADDENDS, FACTORS, ROW
 
-
-class Arithmetic(Protocol):
-    """Every function keeps NaN, but for `step`, which is 0 where x <= 0 and 1 elsewhere."""
-
-    def fma(self, a: Any, b: Any, c: Any, /) -> Any: ...
-    def relu(self, x: Any, /) -> Any: ...
-    def step(self, x: Any, /) -> Any: ...
-    def sigmoid(self, x: Any, /) -> Any: ...
-    def erfc(self, x: Any, /) -> Any: ...
-    def exp(self, x: Any, /) -> Any: ...
+GATE_LAYOUTS: Final = ("halves", "interleaved")
 
 
-class Activation(NamedTuple):
-    function: Callable[..., Any]  # (arithmetic, *halves)
-    halves: int = 1  # A gate takes two values for each result: [gate, up].
-    selects: bool = False  # It keeps a value or zeroes it: exact, free, and its result tells its slope.
+def gelu(x: Symbol) -> Any:
+    return x * 0.5 * (x * -sqrt(0.5)).apply("coarse_erfc")
 
 
-def _gelu(math: Arithmetic, x: Any) -> Any:
-    return x * 0.5 * math.erfc(x * -sqrt(0.5))
-
-
-def _gelu_tanh(math: Arithmetic, x: Any) -> Any:
+def gelu_tanh(x: Symbol) -> Any:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative x.
-    return x * math.sigmoid(x * (x * x * (0.044715 * sqrt(8 / pi)) + sqrt(8 / pi)))
+    return x * (x * (x * x * (0.044715 * sqrt(8 / pi)) + sqrt(8 / pi))).apply("sigmoid")
 
 
-def _silu(math: Arithmetic, x: Any) -> Any:
-    return x * math.sigmoid(x)
+def silu(x: Symbol) -> Any:
+    return x * x.apply("sigmoid")
 
 
-ACTIVATIONS: Final[dict[str | None, Activation]] = {
-    None: Activation(lambda math, x: x, selects=True),
-    "relu": Activation(lambda math, x: math.relu(x), selects=True),
-    "gelu": Activation(_gelu),
-    "gelu_tanh": Activation(_gelu_tanh),
-    "silu": Activation(_silu),
-    "swiglu": Activation(lambda math, gate, up: _silu(math, gate) * up, halves=2),
-    "geglu": Activation(lambda math, gate, up: _gelu(math, gate) * up, halves=2),
+_NAMED: Final[dict[Any, Expression]] = {
+    "relu": trace(lambda x: x.apply("relu"), None),
+    "gelu": trace(gelu, None),
+    "gelu_tanh": trace(gelu_tanh, None),
+    "silu": trace(silu, None),
+    "swiglu": trace(lambda gate, up: silu(gate) * up, "halves"),
+    "geglu": trace(lambda gate, up: gelu(gate) * up, "halves"),
 }
-ACTIVATION_NAMES: Final = tuple(filter(None, ACTIVATIONS))
-GATES: Final = tuple(name for name in ACTIVATION_NAMES if ACTIVATIONS[name].halves == 2)
+ACTIVATION_NAMES: Final = tuple(_NAMED)
+_NAMED_GATES: Final = {name: expression.gate for name, expression in _NAMED.items()}
+
+
+class _Activations(dict[str | None, Expression]):
+    def __missing__(self, text: str) -> Expression:
+        return self.setdefault(text, Expression.parse(text))
+
+
+ACTIVATIONS: Final = _Activations({None: trace(lambda x: x, None), **_NAMED})
+SELECTING: Final = tuple(name for name, expression in ACTIVATIONS.items() if expression.selects)
+
+
+def activation_for(expression: Expression) -> str | None:
+    """One that has a name goes by it, and so shares its kernels and its tuning."""
+    return next((name for name in (None, *_NAMED) if ACTIVATIONS[name] == expression), expression.text)
+
+
+# torch.compile traces the next three, so they parse nothing.
+
+
+def is_traced(activation: Any) -> bool:
+    return isinstance(activation, str) and activation.startswith(("plain(y", "halves(g", "interleaved(g"))
+
+
+def gate_of(activation: Any) -> str | None:
+    """One of GATE_LAYOUTS, or None."""
+    if not is_traced(activation):
+        return _NAMED_GATES.get(activation)
+    return None if activation.startswith("plain") else activation.split("(")[0]
+
+
+def count_extras(activation: Any) -> int:
+    return activation.split(")")[0].count("extra") if is_traced(activation) else 0
+
+
+def in_words(activation: Any) -> str:
+    """For messages."""
+    return "a planner.Activation" if is_traced(activation) else repr(activation)
+
 
 _ADDENDS: Final = sorted(ADDENDS, key=lambda name: ROW[name].takes_beta)  # The first shares alpha's rounding.
 
@@ -72,61 +97,16 @@ def before_activation(math: Arithmetic, product: Any, terms: Mapping[str, Any], 
     return product if alpha is None else product * alpha
 
 
-def activate(math: Arithmetic, activation: str | None, halves: Sequence[Any]) -> Any:
-    return ACTIVATIONS[activation].function(math, *halves)
+def activate(math: Arithmetic, activation: str | None, inputs: Sequence[Any]) -> Any:
+    """`inputs` are the value, or a gate's two, and then the extras."""
+    return ACTIVATIONS[activation].evaluate(math, inputs)[0]
 
 
-def with_slopes(math: Arithmetic, activation: str | None, halves: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The activation's value, and its derivative by each half."""
-    result = activate(
-        _SlopedArithmetic(math), activation, [_Sloped(x, {at: 1}) for at, x in enumerate(halves)]
-    )
-    return result.value, [result.slopes[at] for at in range(len(halves))]
-
-
-class _Sloped:
-    """A value, and its slope by each input that it depends on. Other operands are constants."""
-
-    def __init__(self, value: Any, slopes: dict[int, Any]) -> None:
-        self.value, self.slopes = value, slopes
-
-    def chained(self, value: Any, slope: Any) -> "_Sloped":
-        return _Sloped(value, {at: slope * inner for at, inner in self.slopes.items()})
-
-    def __add__(self, other: Any) -> "_Sloped":
-        if not isinstance(other, _Sloped):
-            return _Sloped(self.value + other, self.slopes)
-        both = {at: self.slopes[at] + other.slopes[at] for at in self.slopes if at in other.slopes}
-        return _Sloped(self.value + other.value, self.slopes | other.slopes | both)
-
-    def __mul__(self, other: Any) -> "_Sloped":
-        if not isinstance(other, _Sloped):
-            return self.chained(self.value * other, other)
-        slopes = (self.chained(0, other.value) + other.chained(0, self.value)).slopes
-        return _Sloped(self.value * other.value, slopes)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-
-class _SlopedArithmetic:
-    def __init__(self, math: Arithmetic) -> None:
-        self._math = math
-
-    def fma(self, a: Any, b: Any, c: Any) -> Any:
-        return a * b + c
-
-    def relu(self, x: _Sloped) -> _Sloped:
-        return x.chained(self._math.relu(x.value), self._math.step(x.value))
-
-    def step(self, x: _Sloped) -> _Sloped:
-        return _Sloped(self._math.step(x.value), {})
-
-    def sigmoid(self, x: _Sloped) -> _Sloped:
-        share = self._math.sigmoid(x.value)
-        return x.chained(share, share * (1 - share))
-
-    def erfc(self, x: _Sloped) -> _Sloped:
-        return x.chained(self._math.erfc(x.value), self._math.exp(-x.value * x.value) * (-2 / sqrt(pi)))
-
-    def exp(self, x: _Sloped) -> _Sloped:
-        return x.chained(*[self._math.exp(x.value)] * 2)
+def with_slopes(
+    math: Arithmetic, activation: str | None, inputs: Sequence[Any], extras: Sequence[int] = ()
+) -> tuple[Any, list[Any]]:
+    """The activation's value, and its derivative by each half and then by each of these extras."""
+    expression = ACTIVATIONS[activation]
+    by = (*range(expression.halves), *(expression.halves + at for at in extras))
+    value, *slopes = derivative(expression, by).evaluate(math, inputs)
+    return value, slopes

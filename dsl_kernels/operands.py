@@ -4,6 +4,7 @@ Checks, cache keys, the order of addresses, a list's records, the formula, the P
 gradients all follow from this table.
 """
 
+import struct
 from collections import namedtuple
 from collections.abc import Callable
 from typing import Any, Final, Literal, NamedTuple
@@ -14,8 +15,9 @@ from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ELEMENTS, FLOATS
 class Row(NamedTuple):
     name: str
     axes: str  # Those of the product, among m, n and k, along which it varies.
-    # Its place in the formula, which decides its gradient. A number may stand for a factor or beta.
-    role: Literal["matrix", "result", "factor", "addend", "beta", "index", "part"]
+    # Its place in the formula, which decides its gradient. A number may stand for a factor, beta
+    # or an extra.
+    role: Literal["matrix", "result", "factor", "addend", "beta", "index", "extra", "part"]
     dtypes: Callable[[str], frozenset[str]]  # Those that it may have, given the type of a.
     takes_beta: bool = False
     stacks_when_ragged: bool = False  # It may have a group axis even if its own axis is the ragged one.
@@ -37,9 +39,15 @@ def _scaling(a: str) -> frozenset[str]:
     return frozenset(ELEMENTS) if a in COMPLEX else frozenset(ELEMENTS) - COMPLEX
 
 
+def _real(_: str) -> frozenset[str]:
+    return frozenset(ELEMENTS) - COMPLEX
+
+
 def _only(dtype: str) -> Callable[[str], frozenset[str]]:
     return lambda _: frozenset({dtype})
 
+
+EXTRAS: Final = ("extra0", "extra1", "extra2", "extra3")  # What a traced activation reads besides.
 
 _USUAL: Final = (
     Row("a", "mk", "matrix", _multiplied),
@@ -51,6 +59,7 @@ _USUAL: Final = (
     Row("row_scale", "m", "factor", _scaling),
     Row("beta", "", "beta", _scaling),  # In place of the number, where the device holds it.
     Row("index", "m", "index", _only("int32")),  # For layers: row t is a[index[t]], which is not checked.
+    *(Row(name, "mn", "extra", _real) for name in EXTRAS),
 )
 
 OPERANDS: Final = tuple(row.name for row in _USUAL)  # In the order in which their addresses are passed.
@@ -70,8 +79,19 @@ A, B, OUT, C, BETA, SLOTS = SLOT["a"], SLOT["b"], SLOT["out"], SLOT["c"], SLOT["
 FACTORS, ADDENDS = (tuple(row.name for row in ROWS if row.role == role) for role in ("factor", "addend"))
 TERMS: Final = tuple(name for name in OPERANDS if name in FACTORS + ADDENDS)
 SCALES: Final = (*FACTORS, "beta")  # Each is an array or a number.
-IN_EPILOGUE: Final = (*TERMS, "beta")
+MAY_BE_NUMBERS: Final = (*SCALES, *EXTRAS)
+RESULT_SHAPED: Final = ("out", *EXTRAS)  # Behind a gate they have half of the product's columns.
+IN_EPILOGUE: Final = (*TERMS, "beta", *EXTRAS)
 IN_FORMULA: Final = frozenset({"a", "b", "out", *IN_EPILOGUE})  # What evaluating the formula serves.
+
+
+def number_as_address(number: float) -> int:
+    """An extra that is a number travels in place of its address, as the bits of a float64."""
+    return struct.unpack("q", struct.pack("d", number))[0]
+
+
+def address_as_number(address: int) -> float:
+    return struct.unpack("d", struct.pack("q", address))[0]
 
 
 def per_operand(name: str, default: Any, module: str) -> Any:

@@ -5,11 +5,12 @@ describes the transposed product and sets `swapped` and `EpilogueSpec.transposed
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple
 
 from dsl_kernels.elements import INTEGER_RANGE
-from dsl_kernels.formula import GATES
-from dsl_kernels.operands import SLOTS, per_operand
+from dsl_kernels.formula import count_extras, gate_of
+from dsl_kernels.operands import EXTRAS, ROW, SLOTS, per_operand
 
 Form = Literal["dense", "ragged_m", "ragged_n", "ragged_k", "list"]
 
@@ -26,10 +27,27 @@ class EpilogueSpec:
     transposed: bool = False  # The caller's columns, and so the gate's halves, lie along m.
     modular: bool = False  # out = (accumulator + c) mod p, in [-p/2, p/2). `bias` holds each entry's int32 p.
     must_fit: bool = False  # A result that int32 cannot hold is reported.
+    vectors: tuple[
+        tuple[str, str], ...
+    ] = ()  # The extras that vary along one axis, with the caller's m or n.
+
+    @cached_property
+    def gated(self) -> bool:
+        return gate_of(self.activation) is not None
+
+    @cached_property
+    def interleaved(self) -> bool:
+        """Whether a gate's two values are neighbours, which are loaded as if there were no gate."""
+        return gate_of(self.activation) == "interleaved"
 
     @property
-    def gated(self) -> bool:
-        return self.activation in GATES
+    def extras(self) -> tuple[str, ...]:
+        """Those that are not among the terms are numbers."""
+        return EXTRAS[: count_extras(self.activation)]
+
+    def axes_of(self, name: str) -> str:
+        """The caller's axes along which a term varies."""
+        return dict(self.vectors).get(name, ROW[name].axes)
 
     @property
     def halves_m(self) -> int:
@@ -120,7 +138,7 @@ class Geometry(NamedTuple):
     """The run-time numbers that stay the same from call to call.
 
     m and n are the result's: behind a gate, the operands and terms are twice as long, with
-    the second half m or n places after the first. The ragged extent is T.
+    the second half m or n places after the first unless they are interleaved. The ragged extent is T.
     """
 
     m: int

@@ -7,11 +7,13 @@ from planner.backends.ozaki.options import Ozaki
 from planner.gpu.faults import synchronize
 from planner.model.errors import InvalidProblemError, PlannerError, UnsupportedError, WorkspaceError
 from planner.model.layouts import Spec
+from planner.model.tracing.activation import Activation
 from planner.model.versions import __version__ as __version__
 from planner.routing.steering import Candidate
 from planner.running.plans import Plan
 
 __all__ = [
+    "Activation",
     "Candidate",
     "InvalidProblemError",
     "Ozaki",

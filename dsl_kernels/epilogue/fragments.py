@@ -14,6 +14,7 @@ from cutlass import Boolean, Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
 from dsl_kernels.epilogue import numbers
+from dsl_kernels.epilogue.gates import halves_of
 from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.spec import EpilogueSpec
 from schedulers.tile import Tile
@@ -61,7 +62,7 @@ class FragmentEpilogue:
             (name, half): self._fetch_vector(name, half, col, tile.col_end - col)
             for name in self.formula.arrays
             if name not in self.matrices
-            for half in self.halves
+            for half in self.formula.halves(name)
         }
         self.unread = [name for name in self.matrices if name not in loaded]
         for name in self.unread:
@@ -77,7 +78,7 @@ class FragmentEpilogue:
             (name, half, r, c): self.formula.fetch(name, self.row, self.col, half, self._inside(r, c), (r, c))
             for name, j in product(self.unread, blocks)
             for r, c in places[j]
-            for half in self.halves
+            for half in self.formula.halves(name)
         }
         for name, half in loaded:
             for j, four in zip(blocks, loaded[name, half], strict=True):
@@ -85,7 +86,8 @@ class FragmentEpilogue:
         shared: dict[tuple[str, int, int], Any] = {}
 
         def terms(half: int, r: int, c: int) -> dict[str, Any]:
-            found = {name: self.formula.value(name, bits[name, half, r, c]) for name in self.matrices}
+            read = (name for name in self.matrices if (name, half, r, c) in bits)
+            found = {name: self.formula.value(name, bits[name, half, r, c]) for name in read}
             for name in (name for name, its_half in self.vectors if its_half == half):
                 place = r if self.formula.axis(name) == "m" else c
                 if (name, half, place) not in shared:
@@ -93,10 +95,11 @@ class FragmentEpilogue:
                 found[name] = shared[name, half, place]
             return found
 
+        sums = {j: halves_of(self.spec, accumulators, i, j) for j in blocks}
         results = [
             [
                 self.formula.result(
-                    [accumulators[half][i][j][e] for half in self.halves],
+                    [four[e] for four in sums[j]],
                     [terms(half, r, c) for half in self.halves],
                 )
                 for e, (r, c) in enumerate(places[j])
@@ -133,7 +136,7 @@ class FragmentEpilogue:
         rows_left = tile.row_end - row - down
         cols_left = cutlass.min(tile.col_end - col, self.columns) - across
         for half, offset, r, c in product(
-            self.halves, self.row_offsets, rows, range(0, self.columns, stride)
+            self.formula.halves(name), self.row_offsets, rows, range(0, self.columns, stride)
         ):
             inside = (rows_left > offset + r) & (cols_left > c)
             self.formula.prefetch(name, row + down, col + across, half, inside, (offset + r, c))

@@ -9,7 +9,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
 from dsl_kernels.epilogue import arithmetic, numbers
 from dsl_kernels.formula import activate, before_activation
-from dsl_kernels.operands import FACTORS, ROW
+from dsl_kernels.operands import EXTRAS, FACTORS, ROW
 from dsl_kernels.spec import EpilogueSpec
 
 Step = tuple[int, int]
@@ -29,13 +29,18 @@ class Formula:
             beta = ptx.select(exists, numbers.load(held.dtype, held.address, Float64, exists), beta)
         self.alpha, self.beta = self.number(alpha), self.number(beta)
         self.reads_c = beta != 0.0
+        self.numbers = {n: self.number(group.number(n)) for n in spec.extras if n not in self.arrays}
         self.second_half = group.extent("m" if spec.transposed else "n") if spec.gated else None
         self.modulus = _Modulus(group.matrix("bias", "int32")) if spec.modular else None
 
     def axis(self, name: str) -> str:
         """The kernel's axis that a vector lies along, or "mn" for a term of the result's shape."""
-        axes = ROW[name].axes
+        axes = self.spec.axes_of(name)
         return {"m": "n", "n": "m"}.get(axes, axes) if self.spec.transposed else axes
+
+    def halves(self, name: str) -> range:
+        """Those of a gate that each have their own element of a term. An extra belongs to the first."""
+        return range(2 if self.spec.gated and name not in EXTRAS else 1)
 
     def fetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step = (0, 0)) -> Any:
         """Start reading a term's bits, which `value` turns into a number once they are needed.
@@ -53,10 +58,15 @@ class Formula:
         self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step
     ) -> tuple[Int64, Boolean]:
         array = self.arrays[name]
-        address = array.at(row, col) + array.distance(*step)
-        if half and "n" in ROW[name].axes:
-            second = (self.second_half, 0) if self.spec.transposed else (0, self.second_half)
-            address += array.distance(*second)
+        is_doubled = len(self.halves(name)) > 1 and "n" in ROW[name].axes
+        down, across = (1, 0) if self.spec.transposed else (0, 1)  # One of the caller's columns.
+        first = array
+        if is_doubled and self.spec.interleaved:
+            first = Matrix(array.dtype, array.address, array.row * (1 + down), array.col * (1 + across))
+        address = first.at(row, col) + first.distance(*step)
+        if half and is_doubled:
+            distance = 1 if self.spec.interleaved else self.second_half
+            address += array.distance(*((distance, 0) if down else (0, distance)))
         return address, inside & self.is_read(name)
 
     def is_read(self, name: str) -> Boolean:
@@ -80,7 +90,8 @@ class Formula:
         scalars = (None, None) if self.spec.exact else (self.alpha, self.beta)
         pairs = zip(map(self.number, accumulators), terms, strict=True)
         halves = [before_activation(arithmetic, *pair, *scalars) for pair in pairs]
-        return activate(arithmetic, self.spec.activation, halves)
+        extras = [(self.numbers | terms[0])[name] for name in self.spec.extras]
+        return activate(arithmetic, self.spec.activation, halves + extras)
 
     def report_overflow(self, results: Sequence[Any], inside: Sequence[Boolean]) -> None:
         """If any of those that are inside the result is NaN, or rounds past int32."""

@@ -14,8 +14,8 @@ from dsl_kernels import ptx
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.epilogue import arithmetic
 from dsl_kernels.few_tokens.specs import MOST_SLOTS, SlotProducts, SlotProductsArguments
-from dsl_kernels.formula import activate
-from dsl_kernels.rows.memory import Strip, Value, read, read_index, write
+from dsl_kernels.formula import activate, gate_of
+from dsl_kernels.rows.memory import Strip, Value, read, read_extra, read_index, write
 from schedulers.warp import LANES, over_lanes
 
 _CARVEOUT = 14  # percent of shared memory: room for every resident block, and the rest is cache
@@ -36,7 +36,7 @@ class Task(NamedTuple):
 def launch(spec: Constexpr, arguments: SlotProductsArguments, stream: Any) -> None:
     # Rows that have an expert in common read its columns at the same time, and so once from memory.
     grid = arguments.sharing, arguments.rows // arguments.sharing, arguments.width // spec.columns
-    _slot_products(spec, arguments).launch(
+    _slot_products(spec, _in_use(spec, arguments)).launch(
         grid=(Int32(grid[0]), Int32(grid[1]), Int32(grid[2])),
         block=(spec.tiling.warps * LANES, 1, 1),
         min_blocks_per_mp=spec.tiling.resident,
@@ -44,6 +44,11 @@ def launch(spec: Constexpr, arguments: SlotProductsArguments, stream: Any) -> No
         use_pdl=ptx.has_dependent_launch(),
         stream=stream,
     )
+
+
+def _in_use(spec: SlotProducts, arguments: Any) -> Any:
+    """The driver copies a kernel's parameters one by one."""
+    return arguments if spec.extras else arguments._replace(extras=None)
 
 
 @cute.kernel
@@ -63,7 +68,9 @@ def _slot_products(spec: Constexpr, arguments: SlotProductsArguments) -> None:
     cute.arch.sync_threads()
     if thread < spec.columns:
         position = Int64(_row(arguments)) * arguments.width + Int64(_first_column(spec) + thread)
-        total = _sum_slots(spec, sums, thread, Int32(arguments.slots), parts)
+        total = _sum_slots(
+            spec, sums, thread, Int32(arguments.slots), parts, _extras(spec, arguments, thread)
+        )
         write(spec.out_dtype, arguments.out, position, total, Boolean(True))
 
 
@@ -81,13 +88,31 @@ def _first_column(spec: SlotProducts) -> Int32:
     return cute.arch.block_idx()[2] * spec.columns
 
 
+def _first_line(spec: SlotProducts) -> Int64:
+    """The column of an expert's matrix at which the block starts."""
+    return Int64(
+        _first_column(spec) * 2 if gate_of(spec.activation) == "interleaved" else _first_column(spec)
+    )
+
+
+def _extras(spec: SlotProducts, arguments: SlotProductsArguments, column: Int32) -> list[Float32]:
+    """Only the first product has any, and its rows are slots."""
+    if not spec.extras:
+        return []
+    expert = read_index(spec.index_dtype, arguments.ids, _row(arguments), Boolean(True))
+    return [
+        read_extra(dtype, matrix, expert, _first_column(spec) + column, expert >= 0, Float32)
+        for dtype, matrix in zip(spec.extras, arguments.extras, strict=False)
+    ]
+
+
 def _task(spec: SlotProducts, arguments: SlotProductsArguments, number: Int32) -> Task:
     slots, bits = Int32(arguments.slots), Int32(arguments.part_bits)
     in_row = number >> bits
     slot, part = _row(arguments) * slots + in_row, number - (in_row << bits)
     expert = read_index(spec.index_dtype, arguments.ids, slot, in_row < slots)
     vector = Int64(cute.arch.block_idx()[1] * slots + in_row) * arguments.vector_stride
-    matrix = Int64(expert) * arguments.expert_stride + Int64(_first_column(spec)) * arguments.column_stride
+    matrix = Int64(expert) * arguments.expert_stride + _first_line(spec) * arguments.column_stride
     return Task(
         slot,
         expert,
@@ -102,6 +127,8 @@ def _task(spec: SlotProducts, arguments: SlotProductsArguments, number: Int32) -
 
 def _line_offset(spec: SlotProducts, arguments: SlotProductsArguments, line: Value) -> Int64:
     """How many columns after the block's first a line is. A gate's second half lies a width further on."""
+    if gate_of(spec.activation) == "interleaved":
+        return Int64(line % spec.columns * 2 + line // spec.columns)
     return arguments.width * Int64(line // spec.columns) + Int64(line % spec.columns)
 
 
@@ -151,7 +178,7 @@ def _bias_or_weight(spec: SlotProducts, arguments: SlotProductsArguments, task: 
     if spec.bias_dtype:
         element, column = (
             Strip(spec.bias_dtype),
-            Int64(_first_column(spec)) + _line_offset(spec, arguments, lane),
+            _first_line(spec) + _line_offset(spec, arguments, lane),
         )
         address = element.within(arguments.bias, task.expert, column)
         value = Float32(element.load(address, wanted & (lane < spec.tiling.lines))[0])
@@ -181,13 +208,15 @@ def _add_round(
 
 
 @cute.jit
-def _sum_slots(spec: Constexpr, sums: cute.Tensor, column: Int32, slots: Int32, parts: Int32) -> Float32:
+def _sum_slots(
+    spec: Constexpr, sums: cute.Tensor, column: Int32, slots: Int32, parts: Int32, extras: list[Float32]
+) -> Float32:
     total = Float32(0)
     for first in cutlass.range(0, slots * parts, parts, unroll=1):
         halves = [Float32(0)] * (spec.tiling.lines // spec.columns)
         for number in cutlass.range(first, first + parts, unroll=1):
             halves = _add_part(spec, sums, column, number, halves)
-        value = activate(arithmetic, spec.activation, halves)
+        value = activate(arithmetic, spec.activation, halves + extras)
         if cutlass.const_expr(spec.weight_dtype is not None):
             value = value * sums[spec.tiling.lines, first]
         total = total + value

@@ -5,7 +5,7 @@ from typing import ClassVar, Final, NamedTuple
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.formula import ACTIVATIONS
-from dsl_kernels.rows.specs import Indices, Matrix
+from dsl_kernels.rows.specs import Extras, ExtraTypes, Indices, Matrix
 
 ACCESS: Final = 16  # bytes that a thread loads at a time
 MOST_SLOTS: Final = 64  # for a row of the result: their sums wait in shared memory
@@ -40,6 +40,7 @@ class SlotProducts:
     tiling: Tiling
     activation: str | None = None
     weight_dtype: str | None = None
+    extras: ExtraTypes = ()  # Their matrices have a row for each expert.
 
     @property
     def strip(self) -> int:
@@ -69,3 +70,4 @@ class SlotProductsArguments(NamedTuple):
     slots: int  # of a row
     sharing: int  # consecutive rows that have the same vector; 1 if a row has several slots
     part_bits: int  # 2^part_bits warps share each slot's sum
+    extras: Extras

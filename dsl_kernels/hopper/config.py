@@ -165,6 +165,8 @@ def refusal(spec: GemmSpec) -> str | None:
         return "narrowing is for ragged columns, in steps that divide the tile"
     if spec.form == "ragged_m":
         return "ragged rows must be swapped, so that they lie along n"
+    if epilogue.interleaved:
+        return "it cannot pair an interleaved gate's columns"
     if epilogue.halves_n > 1 and spec.form == "ragged_n":
         return "a gate's halves cannot lie along the ragged axis"
     layout = SharedLayout(spec)

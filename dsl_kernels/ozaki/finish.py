@@ -9,8 +9,8 @@ from cutlass import Boolean, Float64, Int32, Int64, cute
 from dsl_kernels import ptx
 from dsl_kernels.elements import COMPLEX, ITEMSIZE
 from dsl_kernels.epilogue import arithmetic, numbers
-from dsl_kernels.formula import activate, before_activation
-from dsl_kernels.operands import FACTORS, ROW
+from dsl_kernels.formula import activate, before_activation, count_extras
+from dsl_kernels.operands import EXTRAS, FACTORS, ROW
 from dsl_kernels.ozaki import tiles
 from dsl_kernels.ozaki.arithmetic import fma, largest, multiply
 from dsl_kernels.ozaki.constants import INFINITE_LEVEL
@@ -50,7 +50,7 @@ def finish(
     """A kernel's body. `recombine(thread, a, half, row_level, column_levels)` gives a thread's products."""
     thread = tiles.ProductThread(piece.index, block.a.source, block.first.b.source)
     halves = []
-    for half in (block.first, block.second)[: 2 if spec.gated else 1]:
+    for half in (block.first, block.second)[: 2 if spec.gate == "halves" else 1]:
         row_level, column_levels = thread.records(block.a.records, half.b.records, "level")
         values = recombine(thread, block.a, half, row_level, column_levels)
         values = _repaired(values, thread, block.a.source, half.b.source, row_level, column_levels)
@@ -61,8 +61,15 @@ def finish(
             ]
         )
     for *values, column, inside in zip(*halves, thread.columns, thread.inside, strict=True):
-        result = [activate(arithmetic, spec.activation, parts) for parts in zip(*values, strict=True)]
-        _Element(thread, column, inside).store(spec.out, block.arrays.out, result)
+        if spec.gate == "interleaved":  # The next lane has the next column.
+            values.append([Float64(cute.arch.shuffle_sync_bfly(values[0][0], 1))])
+            column, inside = column >> 1, inside & ((column & 1) == 0)
+        element = _Element(thread, column, inside)
+        extras = [
+            _extra(spec, block.arrays, name, element) for name in EXTRAS[: count_extras(spec.activation)]
+        ]
+        result = [activate(arithmetic, spec.activation, [*x, *extras]) for x in zip(*values, strict=True)]
+        element.store(spec.out, block.arrays.out, result)
 
 
 class _Element:
@@ -111,8 +118,13 @@ class _Number:
         return self * factor + addend
 
 
+def _extra(spec: FinishSpec, arrays: Any, name: str, element: _Element) -> Float64:
+    array, dtype = getattr(arrays, name), dict(spec.terms).get(name)
+    return element.load(dtype, array)[0] if dtype else Int64(array.address).bitcast(Float64)
+
+
 def _linear(spec: FinishSpec, arrays: Any, scalars: Scalars, value: Value, element: _Element) -> Value:
-    terms, dtypes = {}, dict(spec.terms)
+    terms, dtypes = {}, {name: dtype for name, dtype in spec.terms if name not in EXTRAS}
     alpha, beta = (_Number(list(scalars[first : first + len(value)])) for first in (0, 2))
     if "beta" in dtypes:
         beta = _Number(element.load(dtypes.pop("beta"), arrays.beta))

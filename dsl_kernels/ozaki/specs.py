@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Final, Literal, NamedTuple
 
 from dsl_kernels import jit
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of
 from dsl_kernels.operands import per_operand
 from dsl_kernels.spec import Strides
 
@@ -55,7 +55,7 @@ class Side(NamedTuple):
 
 
 class Array(NamedTuple):
-    """An array of the epilogue, from the block's first element on."""
+    """An array of the epilogue, from the block's first element on. See also `number_as_address`."""
 
     address: int = 0
     strides: Strides = Strides()
@@ -65,7 +65,7 @@ Arrays = per_operand("Arrays", Array(), __name__)
 
 
 class Half(NamedTuple):
-    """A block's columns and their products. Behind a gate there are two such halves."""
+    """A block's columns and their products. A gate of halves has two such."""
 
     b: Side
     products: Planes
@@ -110,8 +110,8 @@ class FinishSpec:
     activation: str | None = None
 
     @property
-    def gated(self) -> bool:
-        return self.activation in GATES
+    def gate(self) -> str | None:
+        return gate_of(self.activation)
 
     @property
     def limited(self) -> bool:

@@ -35,15 +35,17 @@ class Mainloop:
         self.tiles = count_blocks(tile.k_end - tile.k, config.k)
 
         a, b = group.matrix("a", spec.a.dtype), group.matrix("b", spec.b.dtype)
-        self.a = TileLayout(a.itemsize, spec.a.contiguous == "k", config.m, config.k, epilogue.halves_m)
-        self.b = TileLayout(b.itemsize, spec.b.contiguous == "k", config.n, config.k, epilogue.halves_n)
+        # For each place of the result: the operand's places that lie apart, and those side by side.
+        halves = epilogue.halves_m, epilogue.halves_n
+        apart, (tall, wide) = ((1, 1), halves) if epilogue.interleaved else (halves, (1, 1))
+        self.a = TileLayout(a.itemsize, spec.a.contiguous == "k", config.m, config.k, apart[0])
+        self.b = TileLayout(b.itemsize, spec.b.contiguous == "k", config.n, config.k, apart[1])
+        rows, cols = (tile.row * tall, tile.row_end * tall), (tile.col * wide, tile.col_end * wide)
         b_by_column = Matrix(b.dtype, b.address, b.col, b.row)
-        self.load_a = self._loader(self.a, spec.a, a, tile, tile.row, tile.row_end, group.extent("m"))
-        self.load_b = self._loader(
-            self.b, spec.b, b_by_column, tile, tile.col, tile.col_end, group.extent("n")
-        )
-        self.read_a = Reader(self.a, reader.A_ORDER, self.warp_row, self.rows)
-        self.read_b = Reader(self.b, reader.B_ORDER, self.warp_col, self.cols)
+        self.load_a = self._loader(self.a, spec.a, a, tile, *rows, group.extent("m"))
+        self.load_b = self._loader(self.b, spec.b, b_by_column, tile, *cols, group.extent("n"))
+        self.read_a = Reader(self.a, reader.A_ORDER, self.warp_row * tall, self.rows * tall)
+        self.read_b = Reader(self.b, reader.B_ORDER, self.warp_col * wide, self.cols * wide)
 
         self.steps = config.k // reader.step_terms(a.itemsize)
         self.stage_bytes = self.a.nbytes + self.b.nbytes
@@ -97,7 +99,7 @@ class Mainloop:
         rows = _cut(sums, 2 * len(self.read_b.places))
         if self.b.halves > 1:
             return list(zip(*(_cut(row, self.cols // 8) for row in rows), strict=True))
-        return _cut(rows, self.rows // 16)
+        return _cut(rows, len(rows) // self.a.halves)
 
     def _loader(
         self,

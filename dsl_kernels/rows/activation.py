@@ -3,11 +3,11 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from dsl_kernels.epilogue import arithmetic
-from dsl_kernels.formula import GATES, activate, with_slopes
-from dsl_kernels.rows.memory import Strip, Value, read, write
+from dsl_kernels.formula import activate, gate_of, with_slopes
+from dsl_kernels.rows.memory import Strip, Value, read, read_extra, write
 from dsl_kernels.rows.specs import (
     PEAK_EXPONENT,
     Activate,
@@ -16,7 +16,6 @@ from dsl_kernels.rows.specs import (
     ActivateBackwardArguments,
     ActivateScaled,
     ActivateScaledArguments,
-    Matrix,
     accumulator,
 )
 from dsl_kernels.rows.threads import launch_threads, row_and_strip, thread_number, warp_sum
@@ -26,14 +25,31 @@ _Spec = Activate | ActivateScaled | ActivateBackward
 _FRACTION_BITS, _EXPONENT_BIAS = 23, 127  # of float32
 
 
-def _load_halves(
-    spec: _Spec, z: Matrix, row: Int64, place: Int64, strips: Value, wanted: Boolean
-) -> list[list[Value]]:
-    """A strip of z, or one of its gate half and one of its up half, in the type of the arithmetic."""
-    strip, kind = Strip(spec.z_dtype, spec.strip), _arithmetic(spec)
-    places = [place, place + strips] if spec.activation in GATES else [place]
-    loaded = [strip.load(strip.within(z, row, at * spec.strip), wanted) for at in places]
-    return [[kind(value) for value in values] for values in loaded]
+def _places(spec: _Spec, place: Int64, strips: Value) -> list[Int64]:
+    """The strips of z that make one of the result."""
+    if gate_of(spec.activation) == "interleaved":
+        return [2 * place, 2 * place + 1]
+    return [place, place + strips] if gate_of(spec.activation) else [place]
+
+
+def _load_inputs(spec: _Spec, arguments: Any, row: Int64, place: Int64) -> list[tuple[Value, ...]]:
+    """The activation's, for each element of a strip of the result, in the type of the arithmetic."""
+    strip, kind, wanted = Strip(spec.z_dtype, spec.strip), _arithmetic(spec), row < arguments.rows
+    places = _places(spec, place, arguments.strips)
+    loaded = [strip.load(strip.within(arguments.z, row, at * spec.strip), wanted) for at in places]
+    inputs = [[kind(value) for value in values] for values in loaded]
+    if gate_of(spec.activation) == "interleaved":
+        inputs = [(inputs[0] + inputs[1])[half::2] for half in (0, 1)]
+    for dtype, matrix in zip(spec.extras, arguments.extras or (), strict=False):
+        columns = (place * spec.strip + at for at in range(spec.strip))
+        inputs.append([read_extra(dtype, matrix, row, column, wanted, kind) for column in columns])
+    return list(zip(*inputs, strict=True))
+
+
+def _in_use(spec: _Spec, arguments: Any) -> Any:
+    """The driver copies a kernel's parameters one by one."""
+    unused = {name: None for name in ("extras", "extra_grads") if name in arguments._fields}
+    return arguments if spec.extras else arguments._replace(**unused)
 
 
 def _arithmetic(spec: _Spec) -> Any:
@@ -42,7 +58,7 @@ def _arithmetic(spec: _Spec) -> Any:
 
 @cute.jit
 def launch_forward(spec: Constexpr, arguments: ActivateArguments, stream: Any) -> None:
-    launch_threads(_forward(spec, arguments), arguments.rows * arguments.strips, stream)
+    launch_threads(_forward(spec, _in_use(spec, arguments)), arguments.rows * arguments.strips, stream)
 
 
 @cute.kernel
@@ -51,20 +67,21 @@ def _forward(spec: Constexpr, arguments: ActivateArguments) -> None:
 
 
 def _forward_strip(spec: Activate, arguments: ActivateArguments) -> None:
-    _, out, rows, strips = arguments
+    _, out, rows, strips, _ = arguments
     row, place = row_and_strip(strips)
     strip = Strip(spec.dtype, spec.strip)
     strip.store(strip.at(out, row * strips + place), _activated(spec, arguments, row, place), row < rows)
 
 
 def _activated(spec: _Spec, arguments: Any, row: Int64, place: Int64) -> list[Value]:
-    halves = _load_halves(spec, arguments.z, row, place, arguments.strips, row < arguments.rows)
-    return [activate(arithmetic, spec.activation, element) for element in zip(*halves, strict=True)]
+    return [
+        activate(arithmetic, spec.activation, inputs) for inputs in _load_inputs(spec, arguments, row, place)
+    ]
 
 
 @cute.jit
 def launch_scaled(spec: Constexpr, arguments: ActivateScaledArguments, stream: Any) -> None:
-    launch_threads(_scaled(spec, arguments), arguments.rows * LANES, stream)
+    launch_threads(_scaled(spec, _in_use(spec, arguments)), arguments.rows * LANES, stream)
 
 
 @cute.kernel
@@ -102,9 +119,9 @@ def _store_scaled(
 @cute.jit
 def launch_backward(spec: Constexpr, arguments: ActivateBackwardArguments, stream: Any) -> None:
     if cutlass.const_expr(spec.weight_dtype is None):
-        launch_threads(_backward(spec, arguments), arguments.rows * arguments.strips, stream)
+        launch_threads(_backward(spec, _in_use(spec, arguments)), arguments.rows * arguments.strips, stream)
     else:
-        launch_threads(_weighted_backward(spec, arguments), arguments.rows * LANES, stream)
+        launch_threads(_weighted_backward(spec, _in_use(spec, arguments)), arguments.rows * LANES, stream)
 
 
 @cute.kernel
@@ -134,11 +151,19 @@ def _backward_strip(
     exists = row < arguments.rows
     grad_address = strip.within(arguments.grad, row, place * spec.strip)
     grads = [kind(grad) for grad in strip.load(grad_address, exists)]
-    halves = _load_halves(spec, arguments.z, row, place, strips, exists)
-    results = [with_slopes(arithmetic, spec.activation, element) for element in zip(*halves, strict=True)]
-    for half in range(len(halves)):
-        z_grads = [weight * grad * slopes[half] for grad, (_, slopes) in zip(grads, results, strict=True)]
-        strip.store(strip.at(arguments.z_grad, (row * len(halves) + half) * strips + place), z_grads, exists)
+    elements, places = _load_inputs(spec, arguments, row, place), _places(spec, place, strips)
+    results = [with_slopes(arithmetic, spec.activation, inputs, spec.learned) for inputs in elements]
+    shares = [[weight * grad * slope for slope in own] for grad, (_, own) in zip(grads, results, strict=True)]
+    by_input = list(zip(*shares, strict=True))
+    z_grads: Any = by_input[: len(places)]
+    if gate_of(spec.activation) == "interleaved":
+        paired = [value for pair in zip(*z_grads, strict=True) for value in pair]
+        z_grads = paired[: spec.strip], paired[spec.strip :]
+    for at, values in zip(places, z_grads, strict=True):
+        strip.store(strip.at(arguments.z_grad, row * len(places) * strips + at), values, exists)
+    wide = Strip(accumulator(spec.z_dtype, spec.dtype), spec.strip)
+    for extra, values in zip(spec.learned, by_input[len(places) :], strict=True):
+        wide.store(wide.at(arguments.extra_grads[extra].address, row * strips + place), values, exists)
     if spec.weight_dtype:
         strip.store(grad_address, [weight * value for value, _ in results], exists)
     return sum((grad * value for grad, (value, _) in zip(grads, results, strict=True)), kind(0))

@@ -12,7 +12,7 @@ from typing import Any
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 
 from dsl_kernels.elements import HALF, ITEMSIZE
-from dsl_kernels.epilogue.numbers import encode_pair
+from dsl_kernels.epilogue import numbers
 from dsl_kernels.ptx import asm, operands, report, select
 from dsl_kernels.rows.specs import Indices, Matrix
 
@@ -92,7 +92,7 @@ class Strip:
         words = [self.value_type(value) for value in values]
         if self.dtype in HALF:
             pairs = zip(words[::2], words[1::2] or words, strict=True)
-            words = [encode_pair(self.dtype, low, high) for low, high in pairs]
+            words = [numbers.encode_pair(self.dtype, low, high) for low, high in pairs]
         self.store_words(address, words, wanted)
 
 
@@ -105,6 +105,15 @@ def read(dtype: str, address: Int64, position: Value, wanted: Boolean, otherwise
 def write(dtype: str, address: Int64, position: Value, value: Value, wanted: Boolean) -> None:
     element = Strip(dtype)
     element.store(element.at(address, position), [value], wanted)
+
+
+def read_extra(
+    dtype: str | None, matrix: Matrix, row: Value, column: Value, wanted: Boolean, kind: Any
+) -> Value:
+    """One element of an activation's extra, as a `kind`."""
+    if dtype is None:
+        return kind(Int64(matrix.address).bitcast(Float64))
+    return numbers.load(dtype, Strip(dtype).within(matrix, row, column), kind, wanted)
 
 
 def read_index(dtype: str | None, indices: Indices, position: Value, wanted: Boolean) -> Int32:

@@ -25,6 +25,19 @@ class Matrix(NamedTuple):
     column_stride: int
 
 
+# For each extra of an activation: the type of its matrix, which lies over the result, or None for a number.
+ExtraTypes = tuple[str | None, ...]
+
+
+class Extras(NamedTuple):
+    """A number takes the place of the address: see `operands.number_as_address`."""
+
+    extra0: Matrix = Matrix(0, 0, 0)
+    extra1: Matrix = Matrix(0, 0, 0)
+    extra2: Matrix = Matrix(0, 0, 0)
+    extra3: Matrix = Matrix(0, 0, 0)
+
+
 class Indices(NamedTuple):
     """Row numbers. One that is outside 0..limit-1, or equals `skip`, names no row."""
 
@@ -117,6 +130,7 @@ class Activate:
     z_dtype: str
     dtype: str
     strip: int
+    extras: ExtraTypes = ()
 
 
 class ActivateArguments(NamedTuple):
@@ -124,6 +138,7 @@ class ActivateArguments(NamedTuple):
     out: int
     rows: int
     strips: int  # of the result
+    extras: Extras
 
 
 @dataclass(frozen=True)
@@ -135,6 +150,7 @@ class ActivateScaled:
     dtype: ClassVar = "float16"
     activation: str | None
     strip: int
+    extras: ExtraTypes = ()
 
 
 class ActivateScaledArguments(NamedTuple):
@@ -142,6 +158,7 @@ class ActivateScaledArguments(NamedTuple):
     out: int
     rows: int
     strips: int  # of the result
+    extras: Extras
     scales: int
 
 
@@ -159,6 +176,10 @@ class ActivateBackward:
     dtype: str
     strip: int
     weight_dtype: str | None = None
+    extras: ExtraTypes = ()
+    learned: tuple[
+        int, ...
+    ] = ()  # The extras that get a gradient for each element, in the arithmetic's type.
 
 
 class ActivateBackwardArguments(NamedTuple):
@@ -169,6 +190,8 @@ class ActivateBackwardArguments(NamedTuple):
     weights_grad: int
     rows: int
     strips: int  # of `grad`
+    extras: Extras
+    extra_grads: Extras  # row-major
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from dsl_kernels import chunks, passes, ptx
-from dsl_kernels.arguments import Arguments, Call, Group, arguments_of
+from dsl_kernels.arguments import Arguments, Call, Group, Matrix, arguments_of
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.terms import Formula
@@ -76,6 +76,10 @@ class Run:
         self.group = Group(arguments, Int32(batch))
         parts = self.group.matrix("a", spec.parts.dtype)
         second_half = geometry.m * parts.row if spec.epilogue.transposed else geometry.n * parts.col
+        if spec.epilogue.interleaved:
+            row, col = (2, 1) if spec.epilogue.transposed else (1, 2)
+            second_half = parts.row if spec.epilogue.transposed else parts.col
+            parts = Matrix(parts.dtype, parts.address, parts.row * row, parts.col * col)
         self.sources = [
             parts.at(*self._place(0)) + second_half * half * parts.itemsize for half in self.halves
         ]
@@ -87,10 +91,11 @@ class Run:
 
     def fetch_terms(self, formula: Formula) -> list[list[dict[str, Any]]]:
         """The bits of the epilogue's arrays, for each result and half."""
-        fetch, names = formula.fetch, formula.arrays
+        fetch = formula.fetch
+        names = [[name for name in formula.arrays if half in formula.halves(name)] for half in self.halves]
         return [
             [
-                {name: fetch(name, *self._place(at), half, self.count > at) for name in names}
+                {name: fetch(name, *self._place(at), half, self.count > at) for name in names[half]}
                 for half in self.halves
             ]
             for at in range(self.width)

@@ -1,9 +1,10 @@
 """The embeddings and the mixture-of-experts layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from planner.arrays.modes import is_tensor, needs_torch
+from planner.model.tracing.activation import Activation, expression_of, named_extras
 from planner.ops import embeddings, experts
 from planner.ops.checks import expect_flag, skips_out_of_range
 from planner.ops.repeats import replayed
@@ -113,7 +114,8 @@ def moe(
     expert_ids: Array,
     expert_weights: Array,
     *,
-    activation: str | Callable[[Array], Array] | None = "swiglu",
+    activation: str | Activation | Callable[[Array], Array] | None = "swiglu",
+    extras: Sequence[Any] | None = None,
     bias_in: Array = None,
     bias_out: Array = None,
     batch_invariant: bool = False,
@@ -123,11 +125,14 @@ def moe(
         expert_weights[t, j] * (activation(x[t] @ w_in[e] + bias_in[e]) @ w_out[e] + bias_out[e])
 
     `x` is (T, H), `w_in` (E, H, 2I) with a gated activation and (E, H, I) with a plain one, and `w_out` (E,
-    I, H). `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A callable
-    `activation` gets a matrix with a row for each slot, and must treat each row by itself. With
-    `batch_invariant`, a token's bits depend neither on the other tokens nor on their number.
+    I, H). `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A
+    `planner.Activation` is fused, and its `extras` are numbers or broadcast to (E, I). Any other callable
+    gets a matrix with a row for each slot, and must treat each row by itself. With `batch_invariant`, a
+    token's bits depend neither on the other tokens nor on their number.
     """
     batch_invariant = expect_flag("batch_invariant", batch_invariant)
+    activation = expression_of(activation)
+    named = named_extras(activation, extras)
     arrays = {
         "x": x,
         "w_in": w_in,
@@ -138,8 +143,8 @@ def moe(
         "bias_out": bias_out,
     }
     # A callable may hold parameters that need gradients when no argument does.
-    if needs_torch(arrays) or (callable(activation) and is_tensor(x)):
+    if needs_torch(arrays, named) or (callable(activation) and is_tensor(x)):
         from planner.autograd import experts as operators
 
-        return operators.moe(arrays, activation, batch_invariant)
-    return experts.layer(arrays, activation, batch_invariant)
+        return operators.moe(arrays, activation, named, batch_invariant)
+    return experts.layer(arrays, activation, named, batch_invariant)

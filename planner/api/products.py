@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, Final, Literal
@@ -14,6 +15,7 @@ from planner.arrays.operations import dtype_of, promoted
 from planner.checking.calls import Arguments, Options, check_groups
 from planner.checking.validation import check_options
 from planner.model.errors import InvalidProblemError, UnsupportedError
+from planner.model.tracing.activation import Activation, expression_of, named_extras
 from planner.routing import chooser
 from planner.running import prepared
 from planner.running.plans import Plan, make_plan
@@ -32,7 +34,8 @@ def matmul(
     *,
     c: Any = None,
     bias: Any = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
+    extras: Sequence[Any] | None = None,
     alpha: Any = 1.0,
     beta: Any = 1.0,
     row_scale: Any = None,
@@ -48,11 +51,14 @@ def matmul(
     Arrays are CuPy, PyTorch or NumPy, and the result is of their kind. `alpha` may hold one factor for each
     column and `row_scale` one for each row. `backend="auto"` takes the fastest route; a named one runs or
     raises. With `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
+    `extras` are a `planner.Activation`'s further arguments: numbers, or arrays that broadcast to the result.
     """
     if c is bias is row_scale is None and type(alpha) is type(beta) is float and alpha == beta == 1.0:
         terms = _NO_TERMS
     else:
         terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
+    if activation is not extras and (extras is not None or type(activation) is not str):
+        activation, terms = _with_extras(activation, extras, terms)
     arguments = (a, b, out, terms, beta, None, None)
     return _run(arguments, (False, activation, out_dtype, precision, backend, batch_invariant), stream)
 
@@ -65,7 +71,8 @@ def grouped_matmul(
     ends: Any = None,
     c: Any = None,
     bias: Any = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
+    extras: Sequence[Any] | None = None,
     alpha: Any = 1.0,
     beta: Any = 1.0,
     row_scale: Any = None,
@@ -84,6 +91,8 @@ def grouped_matmul(
     if isinstance(a, (list, tuple)):
         check_groups(len(a))
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
+    if activation is not extras and (extras is not None or type(activation) is not str):
+        activation, terms = _with_extras(activation, extras, terms)
     arguments = (a, b, out, terms, beta, offsets, ends)
     return _run(arguments, (True, activation, out_dtype, precision, backend, batch_invariant), stream)
 
@@ -94,7 +103,8 @@ def plan(
     *,
     c: Any = None,
     bias: Any = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
+    extras: Sequence[Any] | None = None,
     alpha: Any = 1.0,
     beta: Any = 1.0,
     row_scale: Any = None,
@@ -111,6 +121,7 @@ def plan(
     `target` plans for a named GPU, such as "h100", without one. `max_sms` leaves the other SMs free.
     """
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
+    activation, terms = _with_extras(activation, extras, terms)
     arguments = Arguments(a, b, out, terms, beta)
     options = Options(False, activation, out_dtype, precision, backend, batch_invariant)
     return uncompiled(make_plan, arguments, options, target, max_sms)
@@ -124,7 +135,8 @@ def plan_grouped(
     ends: Any = None,
     c: Any = None,
     bias: Any = None,
-    activation: str | None = None,
+    activation: str | Activation | None = None,
+    extras: Sequence[Any] | None = None,
     alpha: Any = 1.0,
     beta: Any = 1.0,
     row_scale: Any = None,
@@ -138,6 +150,7 @@ def plan_grouped(
 ) -> Plan:
     """`plan` for `grouped_matmul`. A plan for ragged rows accepts any T."""
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
+    activation, terms = _with_extras(activation, extras, terms)
     arguments = Arguments(a, b, out, terms, beta, offsets, ends)
     options = Options(True, activation, out_dtype, precision, backend, batch_invariant)
     return uncompiled(make_plan, arguments, options, target, max_sms)
@@ -150,6 +163,14 @@ def prepare(x: Any, side: Literal["a", "b"]) -> prepared.Prepared:
     with the snapshot, and later products with the same count of moduli reuse them.
     """
     return uncompiled(prepared.snapshot_of, x, side)
+
+
+def _with_extras(activation: Any, extras: Any, terms: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    activation = expression_of(activation)
+    if callable(activation):
+        raise InvalidProblemError("activation is a function; to fuse it, give planner.Activation(function)")
+    named = named_extras(activation, extras)
+    return activation, {**terms, **named} if named else terms
 
 
 def _run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> Any:

@@ -83,10 +83,12 @@ def _(inputs: Any) -> Tensor:
 
 
 class EpilogueLayout:
-    """For a product of operands that have at least two axes."""
+    """For a product of operands that have at least two axes; with 2 `halves`, for its gate's result."""
 
-    def __init__(self, a: Tensor, b: Tensor, offsets: Any, ends: bool) -> None:
+    def __init__(self, a: Tensor, b: Tensor, offsets: Any, ends: bool, halves: int = 1) -> None:
         self.shape = product_shape(a, b, offsets, ends)
+        if halves > 1:
+            self.shape = (*self.shape[:-1], self.shape[-1] // halves)
         self._a, self._offsets, self._ends = a, offsets, ends
         # Of the result's axes, the one that the groups share out.
         self._ragged = None if offsets is None else {(2, 3): ROW, (3, 2): COLUMN}.get((a.ndim, b.ndim))
@@ -98,6 +100,10 @@ class EpilogueLayout:
         assert self._ragged is not None
         boundaries, owners = _segments(self._a.detach(), self._offsets, self._ends, self.shape[self._ragged])
         return boundaries, owners.unsqueeze(_across(self._ragged))
+
+    def is_by_group(self, extra: Any) -> bool:
+        """Whether an activation's extra has a row for each group."""
+        return self._ragged == ROW and isinstance(extra, Tensor) and extra.ndim == 3
 
     def owned_part(self, grad: Tensor) -> Tensor:
         """With zeros in the rows or columns that no group owns, which depend on nothing."""

@@ -10,12 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of
+from dsl_kernels.operands import EXTRAS
+from planner.autograd.activations import (
+    NO_EXTRAS,
+    activation_gradients,
+    joined_extras,
+    layout_for,
+    split_extras,
+)
+from planner.autograd.epilogue_layout import summed_to
 from planner.autograd.float16 import narrow, roomy_type
 from planner.autograd.glue import autocast, call, is_column_major, keep_wanted, needs_gradient
 from planner.autograd.operators import Operator, is_in_memory, replayed_operator
-from planner.autograd.product_operator import activation_backward
-from planner.model.errors import UnsupportedError
+from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.ops import ahead, experts
 from planner.ops.adoption import adopt, rows_of
 from planner.ops.checks import ROW_TYPES, check_activated, check_experts, check_slots, dtype_of, expect
@@ -26,16 +34,18 @@ from planner.ops.repeats import replayed
 _BY_TOKEN = dict.fromkeys(("x", "expert_ids", "expert_weights", "result"), "t-")
 
 
-def moe(tensors: dict[str, Any], activation: Any, invariant: bool) -> Tensor:
-    tensors = {**tensors, **{name: autocast(tensors[name]) for name in ("x", "w_in", "w_out")}}
+def moe(tensors: dict[str, Any], activation: Any, named: dict[str, Any], invariant: bool) -> Tensor:
+    extras, numbers = split_extras(named)
+    tensors = {**tensors, **{name: autocast(tensors[name]) for name in ("x", "w_in", "w_out")}, **extras}
     # A callable's own parameters would get only their rank's share of the gradient.
-    layer = partial(_layer, activation, invariant)
-    return call(layer, tensors, axes=lambda: {} if callable(activation) else _BY_TOKEN)[0]
+    axes = {} if callable(activation) else _BY_TOKEN
+    return call(partial(_layer, activation, invariant, numbers), tensors, axes=lambda: axes)[0]
 
 
 def _layer(
     activation: Any,
     invariant: bool,
+    numbers: list[float] | None,
     x: Tensor,
     w_in: Tensor,
     w_out: Tensor,
@@ -43,32 +53,58 @@ def _layer(
     expert_weights: Tensor,
     bias_in: Tensor | None,
     bias_out: Tensor | None,
+    **named: Tensor | None,
 ) -> list[Tensor]:
-    check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out)
+    tensors = [named[name] for name in EXTRAS]
+    extras = joined_extras(tensors, numbers)
+    check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out, extras)
+    _require_beside(x, tensors)
     if dtype_of(expert_weights) not in ROW_TYPES:
         expert_weights = expert_weights.float()
-    _build_ahead((x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out), activation, invariant)
+    _build_ahead(
+        (x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out), activation, invariant, extras
+    )
     routing, roomy = _moe_route(expert_ids, w_in.shape[0]), roomy_type(x.dtype)
     if callable(activation):
-        before = _moe_expand(x, w_in, bias_in, None, x.dtype, invariant, *routing)
-        z, late = activation(before), None
+        before = _moe_expand(x, w_in, bias_in, None, x.dtype, invariant, *routing, *NO_EXTRAS)
+        z = activation(before)
         check_activated(z, before, w_out)
         z = z if z.dtype == x.dtype else z.to(roomy)
+    elif needs_gradient((x, w_in, bias_in, *tensors)):
+        z = _moe_expand(x, w_in, bias_in, None, roomy, invariant, *routing, *NO_EXTRAS)
+        return [
+            _moe_contract(
+                z, w_out, bias_out, expert_weights, activation, invariant, *routing, *tensors, numbers
+            )
+        ]
     else:
-        early, late = (None, activation) if needs_gradient((x, w_in, bias_in)) else (activation, None)
-        z = _moe_expand(x, w_in, bias_in, early, roomy, invariant, *routing)
-    return [_moe_contract(z, w_out, bias_out, expert_weights, late, invariant, *routing)]
+        z = _moe_expand(x, w_in, bias_in, activation, roomy, invariant, *routing, *tensors, numbers)
+    return [_moe_contract(z, w_out, bias_out, expert_weights, None, invariant, *routing, *NO_EXTRAS)]
 
 
-def _build_ahead(tensors: tuple[Any, ...], activation: Any, invariant: bool) -> None:
+def _require_beside(x: Tensor, extras: list[Tensor | None]) -> None:
+    for at, extra in enumerate(extras):
+        if extra is not None and extra.device != x.device:
+            raise InvalidProblemError(
+                f"extras[{at}] is on {extra.device} and x on {x.device}; use one device"
+            )
+
+
+def _build_ahead(tensors: tuple[Any, ...], activation: Any, invariant: bool, extras: tuple[Any, ...]) -> None:
     """Not while a program is traced: its tensors have no memory, and its sizes may be symbols."""
-    if all(each is None or (is_in_memory(each) and each.is_cuda) for each in tensors):
+    given = (*tensors, *[extra if isinstance(extra, Tensor) else None for extra in extras])
+    if all(each is None or (is_in_memory(each) and each.is_cuda) for each in given):
         if not torch.jit.is_tracing():
             wanted = tuple(
-                each is not None and each.requires_grad and torch.is_grad_enabled() for each in tensors
+                each is not None and each.requires_grad and torch.is_grad_enabled() for each in given
             )
             ahead.build_once(
-                rows_of(tensors[0]).invariant_if(invariant), rehearse, tensors, activation, wanted
+                rows_of(tensors[0]).invariant_if(invariant),
+                rehearse,
+                tensors,
+                activation,
+                wanted,
+                extras=extras,
             )
 
 
@@ -115,24 +151,42 @@ def _moe_expand(
     boundaries: Tensor,
     tokens: Tensor,
     places: Tensor,
+    extra0: Tensor | None,
+    extra1: Tensor | None,
+    extra2: Tensor | None,
+    extra3: Tensor | None,
+    numbers: list[float] | None,
 ) -> Tensor:
-    name = str(dtype).removeprefix("torch.")
-    return _expand(x, w_in, bias, activation, name, invariant, order, boundaries, tokens, places)
+    name, extras = str(dtype).removeprefix("torch."), joined_extras((extra0, extra1, extra2, extra3), numbers)
+    return _expand(x, w_in, bias, activation, name, invariant, extras, order, boundaries, tokens, places)
 
 
 @partial(replayed, is_public=False)
 def _expand(
-    x: Any, w_in: Any, bias: Any, activation: str | None, dtype: str, invariant: bool, *sorted_slots: Any
+    x: Any,
+    w_in: Any,
+    bias: Any,
+    activation: str | None,
+    dtype: str,
+    invariant: bool,
+    extras: Any,
+    *sorted_slots: Any,
 ) -> Any:
     routing = Routing(*sorted_slots)
     rows, x, w_in, bias, _ = adopt(x=x, w_in=w_in, bias_in=bias, expert_ids=routing.order)
     expect("x", x, ROW_TYPES, (routing.places.shape[0], "hidden"))  # a traced program may get other sizes
-    return experts.expand(rows.invariant_if(invariant), x, w_in, bias, routing, activation, dtype)
+    return experts.expand(
+        rows.invariant_if(invariant), x, w_in, bias, routing, activation, dtype, _resolved(extras)
+    )
+
+
+def _resolved(extras: Any) -> list[Any]:
+    return [extra.resolve_neg() if isinstance(extra, Tensor) else extra for extra in extras]
 
 
 @_moe_expand.fake
 def _(inputs: Any) -> Tensor:
-    width = inputs.w_in.shape[2] // (2 if inputs.activation in GATES else 1)
+    width = inputs.w_in.shape[2] // (2 if gate_of(inputs.activation) else 1)
     return inputs.x.new_empty((inputs.order.shape[0], width), dtype=inputs.dtype)
 
 
@@ -152,19 +206,22 @@ def _(inputs: Any) -> list[Tensor]:
 
 
 def _save_expansion(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, w_in, bias, ctx.activation, _, ctx.invariant, *routing = inputs
-    ctx.save_for_backward(x, w_in, bias if ctx.activation else None, *routing)
+    x, w_in, bias, ctx.activation, _, ctx.invariant, *others, ctx.numbers = inputs
+    ctx.save_for_backward(x, w_in, bias if ctx.activation else None, *others)
 
 
 def _differentiate_expansion(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str, Tensor]:
-    x, w_in, bias, *routing = saved
+    (x, w_in, bias, *routing), extras = saved[: -len(EXTRAS)], saved[-len(EXTRAS) :]
+    of_extras = {}
     if ctx.activation:  # The program was traced without gradients, so nothing was kept.
-        grad = activation_backward(
-            _moe_expand(x, w_in, bias, None, grad.dtype, ctx.invariant, *routing), grad, ctx.activation
-        )
+        z = _moe_expand(x, w_in, bias, None, grad.dtype, ctx.invariant, *routing, *NO_EXTRAS)
+        layout = layout_for(z, w_in, Routing(*routing).boundaries, False, ctx.activation)
+        grouped = list(map(experts.by_group, extras))
+        grad, found = activation_gradients(layout, z, grad, ctx.activation, grouped, ctx.numbers, wanted)
+        of_extras = {name: found[name].reshape(extras[EXTRAS.index(name)].shape) for name in found}
     flags = list(wanted[:3])
     gradients = _moe_expand_backward(grad, x, w_in, routing, flags, ctx.invariant)
-    return dict(zip(keep_wanted(wanted._fields[:3], flags), gradients, strict=True))
+    return dict(zip(keep_wanted(wanted._fields[:3], flags), gradients, strict=True)) | of_extras
 
 
 _moe_expand.gradient(_save_expansion, _differentiate_expansion)
@@ -172,7 +229,7 @@ _moe_expand.flops(lambda inputs: _flops(inputs.order, inputs.w_in))
 _moe_expand_backward.flops(lambda inputs: sum(inputs.wanted[:2]) * _flops(inputs.z_grad, inputs.w_in))
 
 
-@replayed_operator
+@Operator
 def _moe_contract(
     z: Tensor,
     w_out: Tensor,
@@ -184,17 +241,34 @@ def _moe_contract(
     boundaries: Tensor,
     tokens: Tensor,
     places: Tensor,
+    extra0: Tensor | None,
+    extra1: Tensor | None,
+    extra2: Tensor | None,
+    extra3: Tensor | None,
+    numbers: list[float] | None,
 ) -> Tensor:
+    extras = joined_extras((extra0, extra1, extra2, extra3), numbers)
+    return _contract(
+        z, w_out, bias, weights, activation, invariant, extras, order, boundaries, tokens, places
+    )
+
+
+@partial(replayed, is_public=False)
+def _contract(
+    z: Any,
+    w_out: Any,
+    bias: Any,
+    weights: Any,
+    activation: Any,
+    invariant: bool,
+    extras: Any,
+    *sorted_slots: Any,
+) -> Any:
+    routing = Routing(*sorted_slots)
     rows, z, w_out, bias, weights = adopt(x=z, w_out=w_out, bias_out=bias, expert_weights=weights)
-    expect("expert_weights", weights, ROW_TYPES, places.shape)
+    expect("expert_weights", weights, ROW_TYPES, routing.places.shape)
     return experts.contract(
-        rows.invariant_if(invariant),
-        z,
-        w_out,
-        bias,
-        weights,
-        Routing(order, boundaries, tokens, places),
-        activation,
+        rows.invariant_if(invariant), z, w_out, bias, weights, routing, activation, _resolved(extras)
     )
 
 
@@ -214,11 +288,17 @@ def _moe_contract_backward(
     activation: str | None,
     wanted: list[bool],
     invariant: bool,
+    extra0: Tensor | None,
+    extra1: Tensor | None,
+    extra2: Tensor | None,
+    extra3: Tensor | None,
+    numbers: list[float] | None,
 ) -> list[Tensor]:
     rows = rows_of(z).invariant_if(invariant)
     z_grad = z.new_empty(z.shape, dtype=roomy_type(z.dtype))
+    given = _resolved(joined_extras((extra0, extra1, extra2, extra3), numbers))
     return contract_backward(
-        rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), activation, wanted, z_grad
+        rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), activation, wanted, z_grad, given
     )
 
 
@@ -227,13 +307,16 @@ def _(inputs: Any) -> list[Tensor]:
     z, w_out = inputs.z, inputs.w_out
     z_grad = z.new_empty(z.shape, dtype=roomy_type(z.dtype))
     weights_grad = z.new_empty(inputs.weights.shape, dtype=torch.promote_types(z.dtype, torch.float32))
-    return keep_wanted((z_grad, _like_weights(w_out), _like_bias(w_out), weights_grad), inputs.wanted)
+    extra_grads = [weights_grad.new_empty(w_out.shape[:2]) for _ in EXTRAS]
+    return keep_wanted(
+        (z_grad, _like_weights(w_out), _like_bias(w_out), weights_grad, *extra_grads), inputs.wanted
+    )
 
 
 def _save_contraction(ctx: Any, inputs: Any, output: Tensor) -> None:
-    z, w_out, bias, weights, ctx.activation, ctx.invariant, *routing = inputs
+    z, w_out, bias, weights, ctx.activation, ctx.invariant, *others, ctx.numbers = inputs
     ctx.is_spent = False
-    ctx.save_for_backward(z, w_out, bias, weights, *routing)
+    ctx.save_for_backward(z, w_out, bias, weights, *others)
 
 
 def _is_last_use(z: Tensor, *others: Tensor | None) -> bool:
@@ -246,27 +329,32 @@ def _is_last_use(z: Tensor, *others: Tensor | None) -> bool:
 
 
 def _differentiate_contraction(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str, Tensor]:
-    z, w_out, bias, weights, *routing = saved
-    flags = list(wanted[:4])
+    (z, w_out, bias, weights, *routing), extras = saved[: -len(EXTRAS)], saved[-len(EXTRAS) :]
+    names = (*wanted._fields[:4], *EXTRAS)
+    flags = [getattr(wanted, name) for name in names]
     if ctx.is_spent:  # PyTorch notices this itself, unless hooks hold the saved tensors.
         raise UnsupportedError(
             "an earlier backward pass failed after an inplace operation on what moe had saved; run the "
             "forward pass again, or give the first backward pass retain_graph=True"
         )
     # With no activation here, z may be what the caller's own activation returned, and so not ours to change.
-    if ctx.activation is not None and _is_last_use(z, grad, w_out, bias, weights):
+    if ctx.activation is not None and _is_last_use(z, grad, w_out, bias, weights, *extras):
         ctx.is_spent = True
         torch.autograd.graph.increment_version(z)
         z, rows = z.detach(), rows_of(z).invariant_if(ctx.invariant)
+        arrays, given = (grad, z, w_out, bias, weights), joined_extras(extras, ctx.numbers)
         with torch._C._DisableAutocast():
             gradients = contract_backward(
-                rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), ctx.activation, flags, z
+                rows, narrow, *arrays, Routing(*routing), ctx.activation, flags, z, given
             )
     else:
-        gradients = _moe_contract_backward(
-            grad, z, w_out, bias, weights, routing, ctx.activation, flags, ctx.invariant
-        )
-    return dict(zip(keep_wanted(wanted._fields[:4], flags), gradients, strict=True))
+        options = ctx.activation, flags, ctx.invariant, *extras, ctx.numbers
+        gradients = _moe_contract_backward(grad, z, w_out, bias, weights, routing, *options)
+    found = dict(zip(keep_wanted(names, flags), gradients, strict=True))
+    for name, extra in zip(EXTRAS, extras, strict=True):
+        if name in found:
+            found[name] = summed_to(found[name], extra.shape)
+    return found
 
 
 _moe_contract.gradient(_save_contraction, _differentiate_contraction)

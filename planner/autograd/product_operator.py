@@ -9,9 +9,16 @@ import torch
 from torch import Tensor
 
 from dsl_kernels import operands
-from dsl_kernels.formula import ACTIVATIONS, GATES
-from dsl_kernels.operands import ADDENDS, FACTORS, TERMS
+from dsl_kernels.formula import SELECTING
+from dsl_kernels.operands import ADDENDS, EXTRAS, FACTORS, TERMS
 from planner.arrays.modes import surely
+from planner.autograd.activations import (
+    activate,
+    activated_shape,
+    activation_gradients,
+    joined_extras,
+    layout_for,
+)
 from planner.autograd.epilogue_layout import COLUMN, ROW, EpilogueLayout, product_shape, reshaped, summed_to
 from planner.autograd.float16 import narrowed, roomy, roomy_type
 from planner.autograd.glue import is_column_major
@@ -21,8 +28,6 @@ from planner.checking.calls import Arguments, Options, describe
 from planner.checking.validation import check
 from planner.model.errors import UnsupportedError
 from planner.model.layouts import Spec
-from planner.ops.adoption import rows_of
-from planner.ops.checks import dtype_of
 from planner.routing.chooser import backends_for
 from planner.routing.steering import Candidate
 from planner.running.bounded import Bounded
@@ -60,17 +65,14 @@ def _wide(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
-def _as_matrix(tensor: Tensor) -> Tensor:
-    return reshaped(tensor, (tensor.shape[:-1].numel(), tensor.shape[-1] if tensor.ndim else 1))
-
-
-def _activated_shape(shape: Any, activation: str | None) -> tuple[int, ...]:
-    return (*shape[:-1], shape[-1] // 2) if activation in GATES and shape else tuple(shape)
-
-
-_TENSORS = {"a": "Tensor", "b": "Tensor", **dict.fromkeys((*TERMS, "beta_array", "offsets"), "Tensor?")}
+_TENSORS = {
+    "a": "Tensor",
+    "b": "Tensor",
+    **dict.fromkeys((*TERMS, "beta_array", "offsets", *EXTRAS), "Tensor?"),
+}
 # `scale` is the product of the factors that were given as numbers.
 _OPTIONS = {
+    "numbers": "float[]?",  # of the extras
     "ends": "bool",
     "scale": "Scalar",
     "beta": "Scalar",
@@ -82,7 +84,9 @@ _OPTIONS = {
     "keep": "bool",
 }
 _AXES = {name: COLUMN if operands.ROW[name].axes == "n" else ROW for name in TERMS}
-_NO_EPILOGUE = {**dict.fromkeys((*TERMS, "beta_array", "activation")), "beta": 1.0, "keep": False}
+_NO_ACTIVATION = {**dict.fromkeys((*EXTRAS, "numbers", "activation")), "keep": False}
+_NO_EPILOGUE = {**_NO_ACTIVATION, **dict.fromkeys((*TERMS, "beta_array")), "beta": 1.0}
+_EXTRAS = slice(len(_TENSORS) - len(EXTRAS), len(_TENSORS))
 _KEEP = [*_TENSORS, *_OPTIONS].index("keep")
 _TERM_PLACES = [(name, list(_TENSORS).index(name)) for name in TERMS]
 _ADDEND_PLACES = [(name, at) for name, at in _TERM_PLACES if name in ADDENDS]
@@ -93,10 +97,9 @@ _SCHEMA = (
 
 def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The fields of Arguments and Options."""
-    beta_array, bounds, ends, scale, beta, activation, dtype, precision, backend, invariant, _ = inputs[
-        2 + len(TERMS) :
-    ]
-    terms = {}
+    beta_array, bounds = inputs[2 + len(TERMS) : _EXTRAS.start]
+    numbers, ends, scale, beta, activation, dtype, precision, backend, invariant, _ = inputs[_EXTRAS.stop :]
+    terms = dict(zip(EXTRAS, joined_extras(inputs[_EXTRAS], numbers), strict=False)) if numbers else {}
     for name, at in _TERM_PLACES:
         if inputs[at] is not None:
             terms[name] = inputs[at]
@@ -122,6 +125,8 @@ class _NoExample(Exception):
 def _example(value: Any) -> Any:
     if isinstance(value, Tensor):
         return tuple(map(_example, value.shape)), value.dtype
+    if isinstance(value, list):  # Of the extras' numbers, only the count matters.
+        return range(len(value))
     if not isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value
     if value.node.hint is None:
@@ -141,9 +146,12 @@ _checked_activations: Bounded[bool] = Bounded(1024)
 
 
 def _check_activation(inputs: Any) -> None:
-    """The product alone would not notice what is wrong with it. Of the sizes, only the columns matter."""
+    """The product alone would not notice what is wrong with it. Without extras, only the columns matter."""
     tensors = [None if x is None else (x.dtype, x.ndim) for x in inputs[: len(_TENSORS)]]
     key = (*tensors, inputs.b.shape[-1:], inputs.activation, inputs.out_dtype, inputs.precision)
+    if inputs.numbers:
+        key += (inputs.a.shape, inputs.b.shape, *[x if x is None else x.shape for x in inputs[_EXTRAS]])
+        key += (None if inputs.offsets is None else inputs.offsets.shape, inputs.ends)
     if key not in _checked_activations:
         _check_shapes(inputs)
         _checked_activations.put(key, True)
@@ -157,12 +165,13 @@ def _product(*given: Any) -> tuple[Tensor, Tensor | None]:
     inputs = product.Inputs(*given)
     _check_activation(inputs)
     z = _product(*_before_activation(inputs))[0]
-    out = rows_of(z).activate(_as_matrix(z), inputs.activation, str(inputs.out_dtype).removeprefix("torch."))
-    return reshaped(out, _activated_shape(z.shape, inputs.activation)), z
+    layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
+    extras = joined_extras(inputs[_EXTRAS], inputs.numbers)
+    return activate(layout, z, inputs.activation, extras, inputs.out_dtype), z
 
 
 def _before_activation(inputs: Any) -> Any:
-    return inputs._replace(activation=None, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype), keep=False)
+    return inputs._replace(**_NO_ACTIVATION, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype))
 
 
 product = Operator(_product, _SCHEMA, reads_host=True)
@@ -172,7 +181,7 @@ product = Operator(_product, _SCHEMA, reads_host=True)
 def _(inputs: Any) -> tuple[Tensor, Tensor]:
     _check_shapes(inputs)
     a, shape = inputs.a, product_shape(inputs.a, inputs.b, inputs.offsets, inputs.ends)
-    out = a.new_empty(_activated_shape(shape, inputs.activation), dtype=inputs.out_dtype or torch.int32)
+    out = a.new_empty(activated_shape(shape, inputs.activation), dtype=inputs.out_dtype or torch.int32)
     return out, a.new_empty(shape, dtype=_wide(a.dtype, out.dtype)) if inputs.keep else out.new_empty(0)
 
 
@@ -181,19 +190,6 @@ def _(inputs: Any) -> int:
     """As if the groups owned the whole of a ragged axis."""
     shape = product_shape(inputs.a, inputs.b, inputs.offsets, inputs.ends)
     return 2 * inputs.a.shape[-1] * prod(shape if inputs.offsets is None else shape[-2:])
-
-
-@Operator
-def activation_backward(z: Tensor, grad: Tensor, activation: str) -> Tensor:
-    rows = rows_of(z)
-    z_grad = rows.empty(z.shape, dtype_of(grad))
-    rows.activate_backward(_as_matrix(z), _as_matrix(rows.contiguous(grad)), activation, _as_matrix(z_grad))
-    return z_grad
-
-
-@activation_backward.fake
-def _(inputs: Any) -> Tensor:
-    return inputs.grad.new_empty(inputs.z.shape)
 
 
 def require_gradient_type(dtype: torch.dtype) -> None:
@@ -211,7 +207,7 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     if dtype.is_complex:
         named = zip(_TENSORS, tensors, strict=True)
         ctx.real_inputs = {name for name, x in named if x is not None and not x.is_complex()}
-    selects = ACTIVATIONS[inputs.activation].selects
+    selects = inputs.activation in SELECTING
     z = output[1] if inputs.keep else output[0] if inputs.activation and selects else None
     for name, at in _ADDEND_PLACES:
         if tensors[at] is not None:
@@ -228,12 +224,15 @@ def _differentiate(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str,
     inputs = product.Inputs(*tensors, *ctx.options)
     if "|" in inputs.backend:  # A candidate suits only its own form.
         inputs = inputs._replace(backend=inputs.backend.rpartition("|")[2])
+    of_extras: dict[str, Tensor] = {}
     if inputs.activation is not None:
         z = product(*_before_activation(inputs))[0] if z is None else z
-        grad = grad if ACTIVATIONS[inputs.activation].selects else roomy(grad)
-        grad = activation_backward(z, grad, inputs.activation)
+        grad = grad if inputs.activation in SELECTING else roomy(grad)
+        layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
+        extras = inputs[_EXTRAS], inputs.numbers
+        grad, of_extras = activation_gradients(layout, z, grad, inputs.activation, *extras, wanted)
     names = {name for name, needed in zip(wanted._fields, wanted, strict=True) if needed}
-    gradients = _linear_gradients(inputs, grad, names, ctx.addend_shapes)
+    gradients = _linear_gradients(inputs, grad, names, ctx.addend_shapes) | of_extras
     # Autograd converts each gradient to its input's type, but not from complex to real.
     return {name: found.real if name in ctx.real_inputs else found for name, found in gradients.items()}
 

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from dsl_kernels.elements import ELEMENTS
-from dsl_kernels.formula import ACTIVATION_NAMES, ACTIVATIONS, GATES
-from dsl_kernels.operands import ADDENDS, FACTORS, ROW, SCALES, TERMS
+from dsl_kernels.formula import SELECTING, gate_of
+from dsl_kernels.operands import ADDENDS, EXTRAS, FACTORS, ROW, SCALES, TERMS
 from planner.arrays import get_torch, hold
 from planner.arrays.modes import needs_torch
 from planner.arrays.operations import promoted
+from planner.autograd.activations import NO_EXTRAS, split_extras
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.glue import as_tensor, autocast, call, needs_gradient, snapshot
 from planner.autograd.product_operator import encode_backend, product, require_gradient_type
@@ -47,7 +48,7 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     a, b, out, terms, beta, offsets, ends = arguments
     if out is not None or type(beta) is not float or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return None
-    if options[0] and (offsets is None) == (ends is None):
+    if (options[0] and (offsets is None) == (ends is None)) or EXTRAS[0] in terms:
         return None
     scale, arrays, differentiable = 1.0, [], a.requires_grad or b.requires_grad
     for name in TERMS:
@@ -69,8 +70,10 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
         settings = known_settings(options, a.dtype, differentiable and torch.is_grad_enabled())
     except (PlannerError, TypeError):  # The long way names the first fault.
         return None
-    groups = (offsets, False) if ends is None else (ends, True)
-    return product.eager.run((a, b, *arrays, None, *groups, scale, beta, *settings))
+    bounds = offsets if ends is None else ends
+    return product.eager.run(
+        (a, b, *arrays, None, bounds, *NO_EXTRAS, ends is not None, scale, beta, *settings)
+    )
 
 
 @lru_cache(maxsize=256)
@@ -91,7 +94,7 @@ def _settings(options: Options, a_dtype: torch.dtype, out: Any, differentiable: 
         require_gradient_type(dtype)
     # Only a type that the caller named may saturate.
     is_default = dtype == torch.int32 and out is None and options.out_dtype is None
-    keep = differentiable and activation in ACTIVATION_NAMES and not ACTIVATIONS[activation].selects
+    keep = differentiable and activation not in SELECTING
     route = options.precision, encode_backend(options.backend), bool(options.batch_invariant)
     return activation, None if is_default else dtype, *route, keep
 
@@ -169,12 +172,14 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
         )
     scales = {name: _scale(name, {**terms, "beta": beta}.get(name)) for name in SCALES}
     numbers = {name: 1.0 if isinstance(scales[name], Tensor) else scales[name] for name in SCALES}
+    extras, extra_numbers = split_extras(terms)
     tensors = {
         "a": snapshot(a),
         "b": snapshot(b),
         **{name: terms.get(name) for name in ADDENDS},
         **{name: scales[name] if isinstance(scales[name], Tensor) else None for name in SCALES},
         "offsets": as_tensor(offsets if ends is None else ends),
+        **extras,
     }
     for name in ("a", "b"):
         if tensors[name] is None:
@@ -185,7 +190,15 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
         scale = 1.0
         for name in FACTORS:
             scale = scale * numbers[name]
-        arrays = a, b, *[terms[name] for name in TERMS], beta, offsets
+        arrays = (
+            a,
+            b,
+            *[terms[name] for name in TERMS],
+            beta,
+            offsets,
+            *[terms[name] for name in EXTRAS],
+            extra_numbers,
+        )
         return [product(*arrays, ends is not None, scale, numbers["beta"], *settings)[0]]
 
     return call(compute, tensors, out, partial(_axes, tensors, out, options))[0]
@@ -199,11 +212,11 @@ def _axes(tensors: dict[str, Any], out: Any, options: Options) -> dict[str, str]
     dtype = _result_dtype(tensors["a"].dtype, out, options.out_dtype)
     is_linear = options.activation is None and all(tensors[name] is None for name in ADDENDS)
     k = "k" if is_linear and dtype in (torch.bfloat16, torch.float32, torch.float64) else "-"
-    n = "-" if options.activation in GATES else "n"
+    n = "-" if gate_of(options.activation) else "n"
     letters = {name: ROW[name].axes.replace("k", k).replace("n", n) for name in ("b", "a", *TERMS)}
     return {
         **{name: f"gh{own}" if len(own) == 2 else own for name, own in letters.items()},
-        "result": f"ghm{n}",
+        **dict.fromkeys((*EXTRAS, "result"), f"ghm{n}"),
     }
 
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from dsl_kernels import formula
 from dsl_kernels.elements import ELEMENTS, INTEGER_RANGE
-from dsl_kernels.operands import IN_FORMULA, ROW, SLOT
+from dsl_kernels.expressions.functions import Function
+from dsl_kernels.operands import EXTRAS, IN_FORMULA, ROW, SLOT, address_as_number
 from planner.backends import cost
 from planner.backends.base import NAME_A_TYPE, Candidate, Runner, native_guarantee, over_members
 from planner.model.devices import Device
@@ -23,32 +24,32 @@ _Views = dict[str, np.ndarray]
 
 
 class NumPyArithmetic:
-    exp = staticmethod(np.exp)
-
     def fma(self, a: Any, b: Any, c: Any) -> Any:
         return a * b + c
 
-    def relu(self, x: Any) -> Any:
-        return np.maximum(x, 0)
+    def apply(self, function: Function, *arguments: Any) -> Any:
+        return function.numpy(*arguments)
 
-    def step(self, x: Any) -> Any:
-        return (~(x <= 0)).astype(x.dtype)
-
-    def sigmoid(self, x: Any) -> Any:
-        return 1 / (1 + np.exp(-x))
-
-    def erfc(self, x: Any) -> Any:
-        from scipy import special  # takes a quarter of a second, which only those who need it should pay
-
-        return special.erfc(x)
+    def constant(self, number: float, like: np.ndarray) -> Any:
+        return like.dtype.type(number)
 
 
 ARITHMETIC: Any = NumPyArithmetic()
 
 
-def activated(activation: str | None, x: np.ndarray) -> np.ndarray:
-    """A gate's halves lie along the last axis."""
-    return formula.activate(ARITHMETIC, activation, np.split(x, formula.ACTIVATIONS[activation].halves, -1))
+def halves_of(activation: str | None, x: np.ndarray) -> list[np.ndarray]:
+    """Views of a gate's two values, which lie along the last axis; or x alone."""
+    expression = formula.ACTIVATIONS[activation]
+    if expression.gate == "interleaved":
+        return [x[..., 0::2], x[..., 1::2]]
+    return np.split(x, expression.halves, -1)
+
+
+def activated(activation: str | None, x: np.ndarray, extras: Sequence[Any] = ()) -> np.ndarray:
+    """The extras have the type of x."""
+    halves = halves_of(activation, x)
+    result = formula.activate(ARITHMETIC, activation, [*halves, *extras])
+    return result if result.shape == halves[0].shape else np.broadcast_to(result, halves[0].shape)
 
 
 def convert(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -98,7 +99,9 @@ def _stored(problem: Problem, values: np.ndarray) -> np.ndarray:
     return stored
 
 
-def _finish(problem: Problem, product: np.ndarray, views: _Views, alpha: Any, beta: Any) -> None:
+def _finish(
+    problem: Problem, product: np.ndarray, views: _Views, alpha: Any, beta: Any, numbers: dict[str, float]
+) -> None:
     dtype = problem.epilogue_dtype
     number = np.dtype(dtype).type
     if "beta" in views:
@@ -110,7 +113,8 @@ def _finish(problem: Problem, product: np.ndarray, views: _Views, alpha: Any, be
     for piece in pieces(product.shape[:-1], product.shape[-1]):
         terms = {name: _widened(views[name][piece], dtype) for name in read}
         x = formula.before_activation(ARITHMETIC, product[piece].astype(dtype, copy=False), terms, *scalars)
-        views["out"][piece] = _stored(problem, activated(problem.activation, x))
+        extras = [terms[name] if name in terms else number(numbers[name]) for name in numbers]
+        views["out"][piece] = _stored(problem, activated(problem.activation, x, extras))
 
 
 def _strips(views: _Views, wide: str, gated: bool) -> Iterator[_Views]:
@@ -175,10 +179,12 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
     is_plain = not (multiply or problem.terms or problem.scaled or problem.activation)
     by_row = problem.batch_invariant and not multiply  # Ozaki's, at a fixed count, keeps rows apart.
     is_direct = is_plain and not by_row and problem.a.dtype == problem.out.dtype == wide
+    extras = EXTRAS[: formula.count_extras(problem.activation)]
 
     def run(*arguments: Any) -> None:
         *addresses, offsets, _workspace, alpha, beta, _stream = arguments
         views = _views(problem, addresses)
+        numbers = {name: address_as_number(addresses[SLOT[name]]) for name in extras}
         parts: Iterator[_Views] = iter([views])
         if problem.form is not Form.DENSE:
             parts = _groups(problem, views, Layout.of("int32", (problem.groups + 1,)).view(offsets))
@@ -190,7 +196,8 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
                     np.matmul(part["a"], part["b"], out=part["out"])
                     continue
                 for strip in _single_rows(part, wide) if by_row else _strips(part, wide, problem.gated):
-                    _finish(problem, (multiply or np.matmul)(strip["a"], strip["b"]), strip, alpha, beta)
+                    product = (multiply or np.matmul)(strip["a"], strip["b"])
+                    _finish(problem, product, strip, alpha, beta, numbers)
 
     return run
 

@@ -6,11 +6,24 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import prod
 from numbers import Complex, Real
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from dsl_kernels.operands import BETA, FACTORS, OPERANDS, OUT, PARTS, RARE, ROW, ROWS, SCALES, SLOT, SLOTS
+from dsl_kernels.operands import (
+    BETA,
+    EXTRAS,
+    FACTORS,
+    MAY_BE_NUMBERS,
+    OPERANDS,
+    OUT,
+    PARTS,
+    RARE,
+    ROW,
+    SLOT,
+    SLOTS,
+    number_as_address,
+)
 from dsl_kernels.quantized.formats import Format
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
@@ -20,6 +33,8 @@ from planner.model.layouts import Layout, Spec
 from planner.model.problem import MAX_GROUPS
 
 FORMATS = "formats"  # It is the first term, so that reading an unpacked call as a plain one fails at once.
+# As the caller writes them.
+NAMES: Final = tuple(f"extras[{EXTRAS.index(name)}]" if name in EXTRAS else name for name in ROW)
 
 
 class Arguments(NamedTuple):
@@ -28,7 +43,7 @@ class Arguments(NamedTuple):
     a: Any
     b: Any
     out: Any
-    terms: dict[str, Any]  # the other operands but beta, by name: arrays, None, or for a factor a number
+    terms: dict[str, Any]  # the other operands but beta, by name: arrays, None, or for some a number
     beta: Any = 1.0
     offsets: Any = None
     ends: Any = None
@@ -94,6 +109,7 @@ class Scalars(NamedTuple):
     zero_beta: bool
     is_complex: bool
     zero_alpha: bool
+    extras: int = 0  # arrays and numbers alike
 
 
 @dataclass(frozen=True)
@@ -120,7 +136,7 @@ class Call:
 
 def slot_name(slot: int, is_list: bool) -> str:
     member, operand = divmod(slot, SLOTS)
-    return f"{OPERANDS[operand]}[{member}]" if is_list else ROWS[slot].name
+    return f"{NAMES[operand]}[{member}]" if is_list else NAMES[slot]
 
 
 def is_sequence(value: Any) -> bool:
@@ -154,8 +170,8 @@ def with_host_scales_as_numbers(arguments: Arguments, is_list: bool) -> Argument
         is_beside_a = library is of_a and of_a.describe(a, "a").device == HOST_INDEX
         return value if is_beside_a or getattr(value, "requires_grad", False) else value.item()
 
-    factors = {name: convert(name, arguments.terms[name]) for name in FACTORS if name in arguments.terms}
-    return arguments._replace(terms=arguments.terms | factors, beta=convert("beta", arguments.beta))
+    scales = {name: convert(name, x) for name, x in arguments.terms.items() if name in MAY_BE_NUMBERS}
+    return arguments._replace(terms=arguments.terms | scales, beta=convert("beta", arguments.beta))
 
 
 def _scalars_of(member: Arguments) -> Scalars:
@@ -163,9 +179,17 @@ def _scalars_of(member: Arguments) -> Scalars:
     numbers = [as_number(member.terms.get(name)) for name in FACTORS]
     alpha, beta = prod(number for number in numbers if number is not None), as_number(member.beta)
     beta = 1.0 if beta is None else beta  # an array, or left out
-    return Scalars(
-        alpha == 1, beta == 1, beta == 0, type(alpha) is complex or type(beta) is complex, alpha == 0
-    )
+    is_complex, extras = complex in (type(alpha), type(beta)), len(member.terms.keys() & EXTRAS)
+    return Scalars(alpha == 1, beta == 1, beta == 0, is_complex, alpha == 0, extras)
+
+
+def extra_address(name: str, value: Any) -> int:
+    """For an extra that is no array."""
+    if (number := as_number(value)) is None:
+        raise InvalidProblemError(f"{NAMES[SLOT[name]]} mixes arrays and numbers; give a list of one kind")
+    if type(number) is not float:
+        raise InvalidProblemError(f"{NAMES[SLOT[name]]} is {value!r}; give a real number or an array")
+    return number_as_address(number)
 
 
 def check_groups(groups: int) -> None:
@@ -330,10 +354,13 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
     scalars = []
     for member in members_of(arguments) if is_list else [arguments]:
         for operand, value in zip(ROW, member.operands, strict=False):
-            name = slot_name(len(layouts), is_list)
-            is_number = operand in SCALES and as_number(value) is not None
-            absent = is_number or (value is None and operand not in ("a", "b"))
-            layouts.append(None if absent else describer.operand(name, value))
+            if value is None and operand not in ("a", "b"):
+                layouts.append(None)
+                continue
+            absent = operand in MAY_BE_NUMBERS and as_number(value) is not None
+            if absent and operand in EXTRAS:
+                extra_address(operand, value)
+            layouts.append(None if absent else describer.operand(slot_name(len(layouts), is_list), value))
         if member.out is not None and not _is_writable(member.out):
             raise InvalidProblemError("out is read-only; give an array that can be written")
         scalars.append(_scalars_of(member))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, ELEMENTS, FLOATS, FP8
+from dsl_kernels.formula import in_words
 from dsl_kernels.operands import OUT, ROWS, A, B
 from planner.checking.calls import Options
 from planner.model.errors import InvalidProblemError
@@ -38,7 +39,7 @@ def result_dtype(dtypes: Sequence[Any], names: Sequence[str], complex_scalars: b
     if options.precision == "tf32" and a != "float32":
         raise InvalidProblemError(f"precision is 'tf32', which is for float32 alone; leave it out with {a}")
     if a in COMPLEX and options.activation:
-        raise InvalidProblemError(f"activation is {options.activation!r}; {a} operands can have none")
+        raise InvalidProblemError(f"activation is {in_words(options.activation)}; {a} operands can have none")
     if complex_scalars and a not in COMPLEX:
         raise InvalidProblemError(f"alpha or beta is complex; with {a} operands both must be real")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of, in_words
 from dsl_kernels.operands import OPERANDS, ROWS, SLOT, A, B
 from planner.checking.calls import Call, check_groups
 from planner.model.errors import InvalidProblemError, UnsupportedError
@@ -147,12 +147,15 @@ def result_layout(name: str, out: Layout | None, dtype: str, sizes: Sizes, activ
     for what, size in (("M", sizes.m), ("N", sizes.n), ("K", sizes.k)):
         check_limit(what, size, MAX_EXTENT)
     shape = sizes.product
-    if activation in GATES:
+    if gate_of(activation):
         if sizes.form is Form.RAGGED_COLUMNS:
-            raise InvalidProblemError(f"activation is {activation!r}; ragged columns take only a plain one")
+            raise InvalidProblemError(
+                f"activation is {in_words(activation)}; ragged columns take only a plain one"
+            )
         if sizes.n % 2:
             raise InvalidProblemError(
-                f"activation {activation!r} splits b's {sizes.n} columns into [gate, up]; N must be even"
+                f"activation {in_words(activation)} splits b's {sizes.n} columns into [gate, up]; N must "
+                "be even"
             )
         shape = (*shape[:-1], sizes.n // 2)
     if out is None:
@@ -166,7 +169,7 @@ def result_layout(name: str, out: Layout | None, dtype: str, sizes: Sizes, activ
     return out
 
 
-def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes) -> _Shape:
+def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes, out: Layout) -> _Shape:
     """An operand's strides over (*stack, row, column)."""
     row = ROWS[slot]
     if row.role == "matrix":
@@ -183,9 +186,13 @@ def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes) -> _Shape:
         raise InvalidProblemError(f"{name} has shape {layout.shape}; give a number or an array of shape ()")
     if not row.axes:
         return _padded((), sizes)
-    if not _fits(layout.shape, sizes.product):
+    whose, shape = ("result", out.shape) if row.role == "extra" else ("product", sizes.product)
+    if row.role == "extra" and sizes.form is Form.RAGGED_ROWS and len(layout.shape) == 3:
+        if _fits(layout.shape, (*sizes.stack, 1, shape[-1])):  # a row for each group
+            return layout.strides
+    if not _fits(layout.shape, shape):
         raise InvalidProblemError(
-            f"{name} has shape {layout.shape}; it must broadcast to the product's, {sizes.product}"
+            f"{name} has shape {layout.shape}; it must broadcast to the {whose}'s, {shape}"
         )
     return _padded((0,) * (len(sizes.product) - len(layout.shape)) + layout.strides, sizes, sizes.dropped)
 

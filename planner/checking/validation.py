@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from dsl_kernels.formula import ACTIVATION_NAMES
-from dsl_kernels.operands import BETA, OPERANDS, OUT, ROW, SLOTS, A, B, C
+from dsl_kernels.formula import ACTIVATION_NAMES, is_traced
+from dsl_kernels.operands import BETA, EXTRAS, OPERANDS, OUT, SLOTS, A, B, C
 from planner.checking import shapes
 from planner.checking.aliasing import updates_in_place
 from planner.checking.batching import simplify
-from planner.checking.calls import Call, Options, Scalars
+from planner.checking.calls import NAMES, Call, Options, Scalars
 from planner.checking.element_types import beside_quantized, result_dtype
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, dtype_name
 from planner.model.problem import Offsets, Operand, Problem, list_of
+from planner.model.tracing.activation import require_extras
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def check(call: Call, options: Options) -> Checked:
             for x, f in zip((a, b), call.formats, strict=True)
         )
     sizes = shapes.grouped_sizes(a, b, call) if options.grouped else shapes.dense_sizes(a, b, OPERANDS)
-    problem, out = _problem(call.layouts, tuple(ROW), call.scalars[0], sizes, options, call.formats)
+    problem, out = _problem(call.layouts, NAMES, call.scalars[0], sizes, options, call.formats)
     problem = _guarded(problem, _names_type(call, options))
     extent = 0
     if call.offsets is not None:
@@ -60,9 +61,10 @@ def check(call: Call, options: Options) -> Checked:
 
 
 def check_options(options: Options) -> None:
-    if options.activation not in (None, *ACTIVATION_NAMES):
+    if options.activation not in (None, *ACTIVATION_NAMES) and not is_traced(options.activation):
         raise InvalidProblemError(
-            f"activation is {options.activation!r}; give None or one of {', '.join(ACTIVATION_NAMES)}"
+            f"activation is {options.activation!r}; give None, a planner.Activation or one of "
+            f"{', '.join(ACTIVATION_NAMES)}"
         )
     if options.precision not in (None, "strict", "tf32"):
         raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict' or 'tf32'")
@@ -91,8 +93,10 @@ def _check_list(call: Call, options: Options) -> Checked:
         if not out.is_empty:
             live.append(member)
 
-    for operand, name in enumerate(OPERANDS):
+    for operand, name in enumerate(NAMES[:SLOTS]):
         dtypes = {layout.dtype for layout in layouts[operand::SLOTS] if layout}
+        if dtypes and OPERANDS[operand] in EXTRAS and not all(layouts[operand::SLOTS]):
+            dtypes.add("numbers")
         if len(dtypes) > 1:
             raise InvalidProblemError(f"{name} mixes {' and '.join(sorted(dtypes))}; give a list of one type")
     return Checked(call, list_of(live or [_tiny(members[0])]), tuple(layouts), bool(live), 0)
@@ -107,7 +111,7 @@ def _guarded(problem: Problem, type_is_named: bool) -> Problem:
     if type_is_named or problem.out.dtype != "int32":
         return problem
     may_overflow = problem.is_too_deep or problem.scaled or problem.terms or problem.gated
-    return replace(problem, must_fit=bool(may_overflow))
+    return replace(problem, must_fit=bool(may_overflow or is_traced(problem.activation)))
 
 
 def _tiny(problem: Problem) -> Problem:
@@ -124,6 +128,7 @@ def _problem(
     formats: tuple[Any, ...] = (),
 ) -> tuple[Problem, Layout]:
     """One product with its batch axes as given, and the layout of its result."""
+    require_extras(options.activation, scalars.extras)
     dtypes = [layout and layout.dtype for layout in layouts]
     if formats:
         dtypes[A] = dtypes[B] = beside_quantized(dtypes[A], dtypes[B], formats)
@@ -131,7 +136,7 @@ def _problem(
     out = shapes.result_layout(names[OUT], layouts[OUT], dtype, sizes, options.activation)
     operands: list[Any] = [
         layout
-        and Operand(layout.dtype, shapes.strides_of(slot, names[slot], layout, sizes), layout.alignment)
+        and Operand(layout.dtype, shapes.strides_of(slot, names[slot], layout, sizes, out), layout.alignment)
         for slot, layout in enumerate([*layouts[:OUT], out, *layouts[OUT + 1 :]])
     ]
     unit_beta = scalars.unit_beta and operands[BETA] is None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of
 from planner.arrays import Description
 from planner.bench.cases import Model
 from planner.bench.workloads import Stored, models_named
@@ -95,7 +95,7 @@ def is_path(text: str) -> bool:
 
 def named(text: str, args: argparse.Namespace) -> list[Experts]:
     activation = args.activation or "swiglu"
-    halves = 2 if activation in GATES else 1
+    halves = 2 if gate_of(activation) else 1
     return [
         Experts(model, args.dtype, activation, halves, args.bias, args.layout[1] == "t")
         for model in models_named(text, "a model's folder or config.json")

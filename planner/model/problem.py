@@ -9,8 +9,19 @@ from math import prod
 from typing import Any, Final
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS, ITEMSIZE, exact_integer_depth
-from dsl_kernels.formula import ACTIVATIONS, GATES
-from dsl_kernels.operands import ADDENDS, FACTORS, IN_EPILOGUE, OPERANDS, RARE, ROW, SLOT, SLOTS
+from dsl_kernels.formula import ACTIVATIONS
+from dsl_kernels.operands import (
+    ADDENDS,
+    EXTRAS,
+    FACTORS,
+    IN_EPILOGUE,
+    OPERANDS,
+    RARE,
+    RESULT_SHAPED,
+    ROW,
+    SLOT,
+    SLOTS,
+)
 from dsl_kernels.quantized.formats import Format
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 
@@ -89,7 +100,7 @@ class Offsets:
 class Problem:
     """A product and its formula.
 
-    `a` is m x k, `b` k x n and `out` m x out_n. The other operands are all m x n, by way of zero strides.
+    `a` is m x k, `b` k x n and `out` and the extras m x out_n. The others are m x n, by way of zero strides.
     `batch` has at least one axis, and more only where axes do not merge; grouped forms have (1,), and their
     operands' first stride steps between groups.
 
@@ -109,7 +120,7 @@ class Problem:
     batch: tuple[int, ...] = (1,)
     groups: int = 1
     offsets: Offsets | None = None
-    activation: str | None = None
+    activation: str | None = None  # its extras that are no operands are numbers
     precision: str = "strict"  # "tf32" only with float32 operands
     unit_alpha: bool = True  # the scalar alpha is 1
     zero_alpha: bool = False
@@ -123,8 +134,12 @@ class Problem:
     batch_invariant: bool = False  # a row's bits may depend on no other row, nor on their number
 
     @property
+    def gate(self) -> str | None:
+        return ACTIVATIONS[self.activation].gate
+
+    @property
     def gated(self) -> bool:
-        return self.activation in GATES
+        return ACTIVATIONS[self.activation].gate is not None
 
     @property
     def out_n(self) -> int:
@@ -150,6 +165,16 @@ class Problem:
     def terms(self) -> tuple[tuple[str, str], ...]:
         """The name and type of each array that the epilogue reads."""
         return tuple((name, operand.dtype) for name, operand in self.present.items() if name in IN_EPILOGUE)
+
+    @property
+    def vectors(self) -> tuple[tuple[str, str], ...]:
+        """Each extra that is the same along the rows or the columns, with the other of m and n."""
+        found = []
+        for name in (name for name in EXTRAS if self[name]):
+            strides = [member[name].strides for member in self.members or (self,)]
+            down, across = (any(each[axis] for each in strides) for axis in (-2, -1))
+            found += [] if down and across else [(name, "m" if down else "n")]
+        return tuple(found)
 
     def with_operands(self, operands: Mapping[str, Operand | None], **changes: Any) -> Problem:
         """With these operands and no others."""
@@ -217,7 +242,7 @@ class Problem:
 
     def shape_of(self, name: str) -> tuple[int, ...]:
         """The extents that go with the strides of the operand called `name`."""
-        sizes = {"m": self.m, "k": self.k, "n": self.out_n if name == "out" else self.n}
+        sizes = {"m": self.m, "k": self.k, "n": self.out_n if name in RESULT_SHAPED else self.n}
         stack = self.batch if self.form is Form.DENSE else (self.groups if self[name].batch_stride else 1,)
         extents = map(sizes.__getitem__, matrix_axes(name))
         if format := self.format_of(name):

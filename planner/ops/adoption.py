@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
@@ -64,7 +64,8 @@ def holds_foreign_inputs(function: Callable[_Parameters, Array]) -> Callable[_Pa
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> Array:
         result = function(*arguments, **keywords)
         # torch.compile cannot look for an attribute of a symbolic number.
-        others = [v for v in (*arguments, *keywords.values()) if not isinstance(v, (int, float))]
+        given = *arguments, *keywords.values(), *cast(Any, keywords.get("extras") or ())
+        others = [v for v in given if not isinstance(v, (int, float))]
         foreign = [
             v
             for v in others

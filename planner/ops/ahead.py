@@ -26,7 +26,7 @@ from planner.running.bounded import Bounded
 MOST_TOKENS: Final = 1 << 20
 _BY_TOKEN: Final = (0, 3, 4)  # x, expert_ids and expert_weights
 
-# Takes the primitives, `moe`'s seven arrays, the activation, and options of its own.
+# Takes the primitives, `moe`'s seven arrays, the activation, options of its own, and `extras=`.
 Program = Callable[..., Any]
 
 _met: Bounded[bool] = Bounded(1024)
@@ -40,10 +40,16 @@ class Layer(NamedTuple):
     activation: Any  # A callable is never called, so any one will do.
     options: tuple[Hashable, ...] = ()
     batch_invariant: bool = False
+    extras: tuple[Description | float, ...] = ()
 
 
 def build_once(
-    rows: Rows, program: Program, arrays: Sequence[Array], activation: Any, *options: Hashable
+    rows: Rows,
+    program: Program,
+    arrays: Sequence[Array],
+    activation: Any,
+    *options: Hashable,
+    extras: Sequence[Any] = (),
 ) -> None:
     """Build the kernels for every token count, if this is the first layer of its kind on a GPU."""
     if type(rows) is not DeviceRows:
@@ -54,11 +60,13 @@ def build_once(
         (w_in.shape, w_out.shape, ids.shape[1], x.dtype, ids.dtype, weights.dtype),
         (w_in.stride(), w_out.stride()) if is_tensor(x) else (w_in.strides, w_out.strides),
         (bias_in is None or bias_in.dtype, bias_out is None or bias_out.dtype),
+        *[type(extra) is float or (extra.dtype, extra.shape) for extra in extras],
     )
     if key in _met or resources.chosen() == 0:
         return
     described = [None if array is None else rows.library.describe(array) for array in arrays]
-    dry = _dry_run(Layer(program, described, activation, options, rows.batch_invariant), rows.facts, ())
+    held = tuple(extra if type(extra) is float else rows.library.describe(extra) for extra in extras)
+    dry = _dry_run(Layer(program, described, activation, options, rows.batch_invariant, held), rows.facts, ())
     jit.build_together(list(dry.kernels))
     for problem in dry.problems:
         compiling.note_prepared(problem)
@@ -98,9 +106,9 @@ def _run(layer: Layer, rows: "_DryRows", tokens: int) -> None:
     def activated(before: StandIn) -> StandIn:
         return rows.empty((before.shape[0], arrays[2].shape[1]), before.dtype)
 
-    layer.program(
-        rows, *arrays, activated if callable(layer.activation) else layer.activation, *layer.options
-    )
+    activation = activated if callable(layer.activation) else layer.activation
+    extras = [extra if isinstance(extra, float) else rows.library.stand_in(extra) for extra in layer.extras]
+    layer.program(rows, *arrays, activation, *layer.options, extras=extras)
 
 
 def _with_tokens(array: Description, tokens: int) -> Description:
@@ -193,5 +201,5 @@ class _DryRows(DeviceRows):
         return self.empty(out.shape, out.dtype)
 
 
-def _spec(array: StandIn | None) -> Spec | None:
-    return None if array is None else Spec(array.shape, array.dtype, array.strides)
+def _spec(array: Any) -> Any:
+    return Spec(array.shape, array.dtype, array.strides) if isinstance(array, StandIn) else array

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from dsl_kernels.formula import ACTIVATION_NAMES, GATES
+from dsl_kernels.formula import ACTIVATION_NAMES, gate_of, in_words, is_traced
 from planner.arrays.modes import agree, surely, symbolic_kind
 from planner.arrays.operations import dtype_of
 from planner.model.errors import InvalidProblemError, UnsupportedError
@@ -116,13 +116,18 @@ def check_experts(
     activation: Any,
     bias_in: Any,
     bias_out: Any,
+    extras: Sequence[Any] = (),
 ) -> None:
     known = ACTIVATION_NAMES
     if not (
-        activation is None or callable(activation) or (isinstance(activation, str) and activation in known)
+        activation is None
+        or callable(activation)
+        or (isinstance(activation, str) and activation in known)
+        or is_traced(activation)
     ):
         raise InvalidProblemError(
-            f"activation is {activation!r}; give one of {', '.join(known)}, or a callable"
+            f"activation is {activation!r}; give one of {', '.join(known)}, a planner.Activation "
+            "or a callable"
         )
     expect("x", x, ROW_TYPES, ("tokens", "hidden"))
     tokens, hidden = x.shape
@@ -130,11 +135,11 @@ def check_experts(
     experts, _, width = w_in.shape
     expect("w_out", w_out, (dtype_of(x),), (experts, "intermediate", hidden))
     if not callable(activation):
-        halves = 2 if activation in GATES else 1
+        halves = 2 if gate_of(activation) else 1
         if width != halves * w_out.shape[1]:
             raise InvalidProblemError(
-                f"w_in has {width} columns; with activation={activation!r} and the {w_out.shape[1]} rows of "
-                f"w_out, it needs {halves * w_out.shape[1]}"
+                f"w_in has {width} columns; with activation={in_words(activation)} and the {w_out.shape[1]} "
+                f"rows of w_out, it needs {halves * w_out.shape[1]}"
             )
     expect("expert_ids", expert_ids, INDEX_TYPES, (tokens, "top_k"))
     expect("expert_weights", expert_weights, _ANY_FLOAT, expert_ids.shape)
@@ -143,6 +148,16 @@ def check_experts(
     if bias_out is not None:
         expect("bias_out", bias_out, ROW_TYPES, (experts, hidden))
     check_slots(expert_ids, experts)
+    for at, extra in enumerate(extras):
+        if hasattr(extra, "shape"):
+            expect(f"extras[{at}]", extra, ROW_TYPES)
+            shape = experts, w_out.shape[1]
+            sizes = zip(reversed(extra.shape), reversed(shape), strict=False)
+            if extra.ndim > 2 or not all(size == 1 or agree(size, full) for size, full in sizes):
+                raise InvalidProblemError(
+                    f"extras[{at}] has shape {tuple(extra.shape)}; it must broadcast to "
+                    f"(experts, intermediate), which is {shape}"
+                )
 
 
 def check_slots(expert_ids: Any, experts: int) -> None:

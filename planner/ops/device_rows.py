@@ -1,6 +1,6 @@
 """The row primitives on a GPU. Nothing here waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from math import gcd
@@ -10,7 +10,8 @@ import numpy as np
 
 from dsl_kernels import jit
 from dsl_kernels.elements import ITEMSIZE
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of
+from dsl_kernels.operands import EXTRAS, number_as_address
 from dsl_kernels.rows import specs
 from dsl_kernels.rows.specs import Indices, Matrix, accumulator
 from planner.arrays import Description, Library
@@ -23,6 +24,7 @@ from planner.ops.checks import NO_PADDING, ROW_TYPES, dtype_of
 from planner.ops.rows import Array, Rows, Segments, Sorted
 
 _WIDEST_ACCESS = 16
+_NO_EXTRAS = specs.Extras()
 
 
 def _matrix(array: Description) -> Matrix:
@@ -264,33 +266,54 @@ class DeviceRows(Rows):
             self._search(segments.boundaries, out, shift=1, step=segments.length)
         return out
 
-    def activate(self, z: Array, activation: str | None, dtype: str) -> Array:
+    def extras_of(self, extras: Sequence[Any]) -> tuple[specs.ExtraTypes, specs.Extras]:
+        """For floats, and arrays of up to two axes."""
+        if not extras:
+            return (), _NO_EXTRAS
+        dtypes, matrices = [], []
+        for extra in extras:
+            layout = None if type(extra) is float else self.library.describe(extra).layout
+            address = self.address(extra) if layout else number_as_address(extra)
+            dtypes.append(layout.dtype if layout else None)
+            matrices.append(Matrix(address, *(0, 0, *(layout.strides if layout else ()))[-2:]))
+        return tuple(dtypes), specs.Extras(*matrices)
+
+    def activate(self, z: Array, activation: str | None, dtype: str, extras: Sequence[Any] = ()) -> Array:
         source = self.library.describe(z)
-        rows, width = source.shape[0], source.shape[1] // (2 if activation in GATES else 1)
+        rows, width = source.shape[0], source.shape[1] // (2 if gate_of(activation) else 1)
         out = self.empty((rows, width), dtype)
         if rows and width:
-            strip = widest_strip(width, source)
+            strip, (dtypes, matrices) = widest_strip(width, source), self.extras_of(extras)
             self.launch(
-                specs.Activate(activation, source.dtype, dtype, strip),
-                specs.ActivateArguments(_matrix(source), self.address(out), rows, width // strip),
+                specs.Activate(activation, source.dtype, dtype, strip, dtypes),
+                specs.ActivateArguments(_matrix(source), self.address(out), rows, width // strip, matrices),
             )
         return out
 
-    def activate_to_float16(self, z: Array, activation: str | None) -> tuple[Array, Array]:
+    def activate_to_float16(
+        self, z: Array, activation: str | None, extras: Sequence[Any] = ()
+    ) -> tuple[Array, Array]:
         source = self.library.describe(z)
-        rows, width = source.shape[0], source.shape[1] // (2 if activation in GATES else 1)
+        rows, width = source.shape[0], source.shape[1] // (2 if gate_of(activation) else 1)
         out, scales = self.empty((rows, width), "float16"), self.empty((rows,), "float32")
         if rows:
-            strip = widest_strip(width, source)
-            arguments = specs.ActivateArguments(_matrix(source), self.address(out), rows, width // strip)
+            strip, (dtypes, matrices) = widest_strip(width, source), self.extras_of(extras)
+            arguments = _matrix(source), self.address(out), rows, width // strip, matrices
             self.launch(
-                specs.ActivateScaled(activation, strip),
+                specs.ActivateScaled(activation, strip, dtypes),
                 specs.ActivateScaledArguments(*arguments, self.address(scales)),
             )
         return out, scales
 
     def activate_backward(
-        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+        self,
+        z: Array,
+        grad: Array,
+        activation: str | None,
+        z_grad: Array,
+        weights: Array = None,
+        extras: Sequence[Any] = (),
+        extra_grads: Mapping[int, Array] | None = None,
     ) -> Array:
         source, incoming = self.library.describe(z), self.library.describe(grad)
         rows, width = incoming.shape
@@ -301,10 +324,15 @@ class DeviceRows(Rows):
             strip = widest_strip(width, source, incoming, self.library.describe(z_grad))
             weight_dtype = None if weights is None else dtype_of(weights)
             addresses = (self.address(weights), self.address(z_grad), self.address(weights_grad))
+            (dtypes, matrices), learned, shares = self.extras_of(extras), tuple(extra_grads or ()), _NO_EXTRAS
+            for at, array in (extra_grads or {}).items():
+                shares = shares._replace(**{EXTRAS[at]: _matrix(self.library.describe(array))})
             self.launch(
-                specs.ActivateBackward(activation, source.dtype, incoming.dtype, strip, weight_dtype),
+                specs.ActivateBackward(
+                    activation, source.dtype, incoming.dtype, strip, weight_dtype, dtypes, learned
+                ),
                 specs.ActivateBackwardArguments(
-                    _matrix(source), _matrix(incoming), *addresses, rows, width // strip
+                    _matrix(source), _matrix(incoming), *addresses, rows, width // strip, matrices, shares
                 ),
             )
         return weights_grad

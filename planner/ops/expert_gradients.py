@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dsl_kernels.rows.specs import accumulator
 from planner.ops import experts
 from planner.ops.checks import dtype_of
 from planner.ops.experts import Routing, between_products, sum_slots
@@ -23,21 +24,25 @@ def rehearse(
     bias_out: Array,
     activation: Any,
     wanted: Sequence[bool],
+    extras: Sequence[Any] = (),
 ) -> None:
-    """The halves in the order that autograd runs them. `wanted` has a flag for each array."""
+    """The halves in the order that autograd runs them. `wanted` has a flag for each array and extra."""
     first = wanted[0], wanted[1], wanted[5]
-    second = any(first), wanted[2], wanted[6], wanted[4]
+    second = any(first), wanted[2], wanted[6], wanted[4], *wanted[7:]
     routing = experts.route(rows, expert_ids, w_in.shape[0])
     if callable(activation):
         before = experts.expand(rows, x, w_in, bias_in, routing, None, dtype_of(x))
         z, late = activation(before), None
     else:
-        early, late = (None, activation) if any(first) else (activation, None)
-        z = before = experts.expand(rows, x, w_in, bias_in, routing, early, between_products(x))
-    out = experts.contract(rows, z, w_out, bias_out, weights, routing, late)
+        early, late = (None, activation) if any((*first, *wanted[7:])) else (activation, None)
+        own, extras = ((), extras) if late else (extras, ())
+        z = before = experts.expand(rows, x, w_in, bias_in, routing, early, between_products(x), own)
+    out = experts.contract(rows, z, w_out, bias_out, weights, routing, late, extras)
     if any(second):
         z_grad = rows.empty(z.shape, between_products(z))
-        contract_backward(rows, rows.narrow, out, z, w_out, bias_out, weights, routing, late, second, z_grad)
+        contract_backward(
+            rows, rows.narrow, out, z, w_out, bias_out, weights, routing, late, second, z_grad, extras
+        )
     expand_backward(rows, rows.narrow, before, x, w_in, routing, first)
 
 
@@ -74,10 +79,13 @@ def contract_backward(
     activation: str | None,
     wanted: Sequence[bool],
     z_grad: Array,
+    extras: Sequence[Any] = (),
 ) -> list[Array]:
-    """Those that are wanted among the gradients of z, w_out, the bias and the routing weights.
+    """Those that are wanted among the gradients of z, w_out, the bias, the routing weights and the extras.
 
-    The first is written to `z_grad`, which may be z. The second product's result is not needed: a routing
+    An extra's has a row for each expert, and a column for each of the activation's.
+
+    That of z is written to `z_grad`, which may be z. The second product's result is not needed: a routing
     weight's gradient, grad . (hidden @ w_out), is also (grad @ w_out.T) . hidden, and both are at hand.
     """
     by_expert = Segments(w_out.shape[0], routing.boundaries)
@@ -85,7 +93,11 @@ def contract_backward(
     slot_weights = rows.take(rows.flat(weights), routing.order)
     hidden = rows.multiply(slot_grad, w_out.mT, routing.boundaries, between_products(w_out))
     # `hidden` goes in as the gradient of the activation, and comes out as the weighted activation.
-    weights_grad = rows.activate_backward(z, hidden, activation, z_grad, slot_weights)
+    wide = accumulator(dtype_of(z), dtype_of(hidden))
+    shares = {at: rows.empty(hidden.shape, wide) for at, is_wanted in enumerate(wanted[4:]) if is_wanted}
+    extras = experts.by_slot(rows, extras, routing)
+    weights_grad = rows.activate_backward(z, hidden, activation, z_grad, slot_weights, extras, shares)
+    extra_grads = [rows.reduce(shares.pop(at), by_expert, uneven=True) for at in list(shares)]
     gradients = [z_grad] if wanted[0] else []
     if wanted[1]:
         hidden, scale = _as_operand(narrow, hidden, w_out)
@@ -97,7 +109,7 @@ def contract_backward(
             owners = rows.owners(by_expert, z.shape[0])
             rows.add_to(weights_grad, rows.dot(grad, routing.tokens, bias, owners, dtype_of(weights_grad)))
         gradients.append(rows.take(weights_grad, routing.places.reshape(-1)).reshape(weights.shape))
-    return gradients
+    return gradients + extra_grads
 
 
 def _roomy(rows: Rows, array: Array) -> Array:

@@ -4,9 +4,12 @@ A slot is one of a token's top_k choices. `route` sorts the slots by expert, `ex
 token by its expert's first matrix, and `contract` multiplies by the second and sums each token's slots.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from dsl_kernels.operands import EXTRAS
 from planner.arrays import HOST_INDEX
+from planner.checking.calls import as_number
 from planner.ops import ahead, few
 from planner.ops.adoption import adopt
 from planner.ops.checks import ROW_TYPES, check_activated, check_experts, dtype_of
@@ -23,15 +26,19 @@ class Routing(NamedTuple):
     places: Array  # (tokens, top_k): the sorted place of each slot, or -1 if it is dropped
 
 
-def layer(arrays: dict[str, Array], activation: Any, batch_invariant: bool) -> Array:
-    rows, x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out = adopt(**arrays)
+def layer(arrays: dict[str, Array], activation: Any, named: dict[str, Any], batch_invariant: bool) -> Array:
+    """`named` has the activation's extras."""
+    numbers = [as_number(extra) for extra in named.values()]
+    held = {f"extras[{at}]": None if type(numbers[at]) is float else x for at, x in enumerate(named.values())}
+    rows, x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out, *adopted = adopt(**arrays, **held)
     rows = rows.invariant_if(batch_invariant)
-    check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out)
+    extras = tuple([numbers[at] if array is None else array for at, array in enumerate(adopted)])
+    check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out, extras)
     if dtype_of(expert_weights) not in ROW_TYPES:
         expert_weights = rows.cast(expert_weights, "float32")
     checked = x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out
-    ahead.build_once(rows, forward, checked, activation)
-    return forward(rows, *checked, activation)
+    ahead.build_once(rows, forward, checked, activation, extras=extras)
+    return forward(rows, *checked, activation, extras=extras)
 
 
 def forward(
@@ -44,6 +51,7 @@ def forward(
     bias_in: Array,
     bias_out: Array,
     activation: Any,
+    extras: Sequence[Any] = (),
 ) -> Array:
     if (
         isinstance(rows, DeviceRows)
@@ -51,7 +59,9 @@ def forward(
         and few.serves(rows, x, w_in, w_out, expert_ids)
     ):
         slots = expert_ids, expert_weights
-        return few.layer(rows, x, w_in, w_out, *slots, activation, bias_in, bias_out, between_products(x))
+        return few.layer(
+            rows, x, w_in, w_out, *slots, activation, bias_in, bias_out, between_products(x), extras
+        )
     routing = route(rows, expert_ids, w_in.shape[0])
     if callable(activation):
         before = expand(rows, x, w_in, bias_in, routing, None, dtype_of(x))
@@ -59,7 +69,7 @@ def forward(
         check_activated(hidden, before, w_out)
         hidden = hidden if hidden.dtype == x.dtype else rows.cast(hidden, between_products(x))
     else:
-        hidden = expand(rows, x, w_in, bias_in, routing, activation, between_products(x))
+        hidden = expand(rows, x, w_in, bias_in, routing, activation, between_products(x), extras)
     return contract(rows, hidden, w_out, bias_out, expert_weights, routing, None)
 
 
@@ -76,26 +86,58 @@ def between_products(like: Array) -> str:
 
 
 def expand(
-    rows: Rows, x: Array, w_in: Array, bias: Array, routing: Routing, activation: str | None, dtype: str
+    rows: Rows,
+    x: Array,
+    w_in: Array,
+    bias: Array,
+    routing: Routing,
+    activation: str | None,
+    dtype: str,
+    extras: Sequence[Any] = (),
 ) -> Array:
     index = routing.tokens
     if rows.device == HOST_INDEX:  # The product may still go to a GPU, with only the rows that it needs.
         x, index = rows.gather(x, index), None
-    return rows.multiply(x, w_in, routing.boundaries, dtype, index=index, bias=bias, activation=activation)
+    terms = {"index": index, "bias": bias, **dict(zip(EXTRAS, map(by_group, extras), strict=False))}
+    return rows.multiply(x, w_in, routing.boundaries, dtype, activation=activation, **terms)
+
+
+def by_group(extra: Any) -> Any:
+    """One of the layer's extras, as a grouped product takes it."""
+    return extra[:, None] if getattr(extra, "ndim", 0) == 2 else extra
+
+
+def by_slot(rows: Rows, extras: Sequence[Any], routing: Routing) -> list[Any]:
+    """The layer's extras, as the row kernels take them."""
+    varies = [getattr(extra, "ndim", 0) == 2 and extra.shape[0] > 1 for extra in extras]
+    if not any(varies):
+        return list(extras)
+    owners = rows.owners(
+        Segments(routing.boundaries.shape[0] - 1, routing.boundaries), routing.order.shape[0]
+    )
+    return [rows.gather(extra, owners) if varies[at] else extra for at, extra in enumerate(extras)]
 
 
 def contract(
-    rows: Rows, z: Array, w_out: Array, bias: Array, weights: Array, routing: Routing, activation: str | None
+    rows: Rows,
+    z: Array,
+    w_out: Array,
+    bias: Array,
+    weights: Array,
+    routing: Routing,
+    activation: str | None,
+    extras: Sequence[Any] = (),
 ) -> Array:
     """`activation` is applied to z first, where `expand` has not done so."""
+    extras = extras and by_slot(rows, extras, routing)
     if dtype_of(z) == dtype_of(w_out):
-        hidden, scales = z if activation is None else rows.activate(z, activation, dtype_of(z)), None
+        hidden, scales = z if activation is None else rows.activate(z, activation, dtype_of(z), extras), None
     else:
-        hidden, scales = rows.activate_to_float16(z, activation)
+        hidden, scales = rows.activate_to_float16(z, activation, extras)
     outputs = rows.multiply(
         hidden, w_out, routing.boundaries, between_products(w_out), bias=bias, row_scale=scales
     )
-    del hidden
+    del hidden, extras
     return sum_slots(rows, outputs, routing, dtype_of(w_out), rows.flat(weights))
 
 

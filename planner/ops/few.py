@@ -1,6 +1,7 @@
 """The expert layer for a few tokens, in two launches. Each slot reads its own expert, and none is sorted."""
 
-from typing import Final
+from collections.abc import Sequence
+from typing import Any, Final
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.few_tokens.specs import (
@@ -67,13 +68,14 @@ def layer(
     bias_in: Array,
     bias_out: Array,
     hidden_dtype: str,
+    extras: Sequence[Any] = (),
 ) -> Array:
     tokens, top_k = expert_ids.shape
     # Any copy comes first: the second kernel reads the ids before it waits for the kernel before it.
     ids, weights = rows.contiguous(expert_ids), rows.contiguous(expert_weights)
     hidden = rows.empty((tokens * top_k, w_out.shape[1]), hidden_dtype)
     out = rows.empty(x.shape, dtype_of(x))
-    _multiply(rows, x, w_in, bias_in, ids, hidden, FIRST, activation=activation)
+    _multiply(rows, x, w_in, bias_in, ids, hidden, FIRST, activation=activation, extras=extras)
     _multiply(rows, hidden, w_out, bias_out, ids, out, SECOND, weights=weights)
     return out
 
@@ -88,7 +90,9 @@ def _multiply(
     tiling: Tiling,
     activation: str | None = None,
     weights: Array = None,
+    extras: Sequence[Any] = (),
 ) -> None:
+    extra_dtypes, extra_matrices = rows.extras_of(extras)
     spec = SlotProducts(
         dtype=dtype_of(matrices),
         vector_dtype=dtype_of(vectors),
@@ -98,6 +102,7 @@ def _multiply(
         tiling=tiling,
         activation=activation,
         weight_dtype=None if weights is None else dtype_of(weights),
+        extras=extra_dtypes,
     )
     (experts, depth, _), (expert_stride, _, column_stride) = matrices.shape, rows.strides(matrices)
     all_slots = ids.shape[0] * ids.shape[1]
@@ -118,5 +123,6 @@ def _multiply(
         slots=slots,
         sharing=all_slots // vectors.shape[0],
         part_bits=max(tiling.warps // slots, 1).bit_length() - 1,
+        extras=extra_matrices,
     )
     rows.launch(spec, arguments)

@@ -1,13 +1,14 @@
 """The row primitives in NumPy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from dsl_kernels.formula import ACTIVATIONS, with_slopes
 from dsl_kernels.rows.specs import PEAK_EXPONENT, accumulator
-from planner.backends.host import ARITHMETIC, activated
+from planner.backends.host import ARITHMETIC, activated, halves_of
 from planner.model.pieces import PIECE, runs
 from planner.ops.checks import NO_PADDING, dtype_of
 from planner.ops.rows import Array, Rows, Segments, Sorted
@@ -139,21 +140,28 @@ class HostRows(Rows):
     def owners(self, segments: Segments, entries: int) -> Array:
         return self._result(np.searchsorted(self._edges(segments), np.arange(entries), "right") - 1, "int32")
 
+    def _extras(self, extras: Sequence[Any], rows: int, run: slice, wide: str) -> list[Any]:
+        arrays = (np.atleast_2d(x if type(x) is float else self.read(x)) for x in extras)
+        return [(array[run] if len(array) == rows else array).astype(wide) for array in arrays]
+
     @np.errstate(all="ignore")
-    def activate(self, z: Array, activation: str | None, dtype: str) -> Array:
+    def activate(self, z: Array, activation: str | None, dtype: str, extras: Sequence[Any] = ()) -> Array:
         source, wide = self.read(z), accumulator(dtype_of(z), dtype)
         out = self.empty((len(source), source.shape[1] // ACTIVATIONS[activation].halves), dtype)
         for run in runs(*source.shape):
-            self.read(out)[run] = activated(activation, source[run].astype(wide))
+            own = self._extras(extras, len(source), run, wide)
+            self.read(out)[run] = activated(activation, source[run].astype(wide), own)
         return out
 
     @np.errstate(all="ignore")
-    def activate_to_float16(self, z: Array, activation: str | None) -> tuple[Array, Array]:
+    def activate_to_float16(
+        self, z: Array, activation: str | None, extras: Sequence[Any] = ()
+    ) -> tuple[Array, Array]:
         source = self.read(z)
         out = self.empty((len(source), source.shape[1] // ACTIVATIONS[activation].halves), "float16")
         scales = self.empty((len(source),), "float32")
         for run in runs(*source.shape):
-            values = activated(activation, source[run])
+            values = activated(activation, source[run], self._extras(extras, len(source), run, "float32"))
             peaks = np.abs(values).max(axis=1, initial=np.finfo(np.float32).tiny * 2.0**PEAK_EXPONENT)
             self.read(scales)[run] = np.ldexp(1.0, np.frexp(peaks)[1] - 1 - PEAK_EXPONENT)
             self.read(out)[run] = values / self.read(scales)[run, None]
@@ -161,16 +169,27 @@ class HostRows(Rows):
 
     @np.errstate(all="ignore")
     def activate_backward(
-        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+        self,
+        z: Array,
+        grad: Array,
+        activation: str | None,
+        z_grad: Array,
+        weights: Array = None,
+        extras: Sequence[Any] = (),
+        extra_grads: Mapping[int, Array] | None = None,
     ) -> Array:
-        wide = accumulator(dtype_of(z), dtype_of(grad))
+        wide, learned = accumulator(dtype_of(z), dtype_of(grad)), extra_grads or {}
         weights_grad = None if weights is None else self.empty((len(z),), wide)
         for run in runs(*z.shape):
-            halves = np.split(self.read(z)[run].astype(wide), ACTIVATIONS[activation].halves, axis=1)
-            value, slopes = with_slopes(ARITHMETIC, activation, halves)
+            inputs = halves_of(activation, self.read(z)[run].astype(wide))
+            inputs += self._extras(extras, len(z), run, wide)
+            value, slopes = with_slopes(ARITHMETIC, activation, inputs, tuple(learned))
             incoming = self.read(grad)[run].astype(wide)
             scale = 1 if weights is None else self.read(weights)[run, None].astype(wide)
-            self.read(z_grad)[run] = np.concatenate([scale * incoming * slope for slope in slopes], axis=1)
+            targets = halves_of(activation, self.read(z_grad)[run])
+            targets += [self.read(array)[run] for array in learned.values()]
+            for target, slope in zip(targets, slopes, strict=True):
+                target[...] = scale * incoming * slope
             if weights is not None:
                 self.read(grad)[run] = scale * value
                 self.read(weights_grad)[run] = (incoming * value).sum(axis=1)

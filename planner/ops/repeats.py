@@ -4,9 +4,10 @@ When a call comes a second time with the same layouts and options, at any length
 once more, on stand-ins. Later calls replay its launches. A call that does anything else is not replayed.
 """
 
+import inspect
 import logging
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, wraps
 from typing import Any, Final, ParamSpec, TypeVar
 
@@ -15,6 +16,7 @@ from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.arrays.modes import torch_is_watching
 from planner.arrays.stand_ins import Noted, Recording, Unrecordable
 from planner.model.errors import UnsupportedError
+from planner.model.tracing.activation import Activation
 from planner.ops.adoption import holds_foreign_inputs, rows_of
 from planner.ops.checks import dtype_of
 from planner.ops.device_rows import DeviceRows
@@ -52,19 +54,26 @@ class _RecordingRows(DeviceRows):
         return array
 
 
-def _read(values: tuple[Any, ...], key: list[Any], addresses: list[int]) -> None:
+def _read(values: Sequence[Any], key: list[Any], addresses: list[int], has_extras: bool = False) -> None:
     for value in values:
         kind = type(value)
         if value is None:
             key.append(None)
+        elif reader := READERS.get(kind):
+            layout, address = reader(value)
+            key.append(layout)
+            addresses.append(address)
         elif kind in _OPTIONS:
             key += kind, value
         elif kind is float:
             key.append(struct.pack("d", value))  # 0.0 equals -0.0, and NaN nothing
+        elif kind is Activation:
+            key += kind, value.expression
+        elif has_extras and kind in (tuple, list):
+            key += kind, len(value)
+            _read(value, key, addresses)
         else:
-            layout, address = READERS[kind](value)
-            key.append(layout)
-            addresses.append(address)
+            raise KeyError(kind)
 
 
 def _kin_of(parts: list[Any]) -> tuple[Repeats, list[int]]:
@@ -90,6 +99,8 @@ def _recorded(function: Callable[..., Any], arguments: Any, keywords: dict[str, 
     recording.rows = _RecordingRows(recording, rows)
 
     def replaced(value: Any) -> Any:
+        if type(value) in (tuple, list):
+            return type(value)(map(replaced, value))
         if not _is_array(value):
             return value
         if arrays.library_of(value) is not rows.library:
@@ -125,6 +136,7 @@ def replayed(
     One that is not public is an operator's body, which PyTorch's modes have already dealt with.
     """
     on_anything = holds_foreign_inputs(function) if is_public else function
+    has_extras = "extras" in inspect.signature(function).parameters
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
@@ -133,7 +145,7 @@ def replayed(
         parts: list[Any] = [function, *keywords]
         addresses: list[int] = []
         try:
-            _read((*arguments, *keywords.values()) if keywords else arguments, parts, addresses)
+            _read((*arguments, *keywords.values()) if keywords else arguments, parts, addresses, has_extras)
             key: Hashable = tuple(parts)
         except _NOT_READABLE:
             key = None

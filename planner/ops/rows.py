@@ -6,7 +6,7 @@ Every temporary comes from `empty`, never from the library's own operators, so t
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from math import prod
@@ -119,10 +119,13 @@ class Rows(ABC):
         """Each entry's segment: -1 before the first, and `segments.number` after the last."""
 
     @abstractmethod
-    def activate(self, z: Array, activation: str | None, dtype: str) -> Array: ...
+    def activate(self, z: Array, activation: str | None, dtype: str, extras: Sequence[Any] = ()) -> Array:
+        """Each extra is a float, or an array that broadcasts to the result."""
 
     @abstractmethod
-    def activate_to_float16(self, z: Array, activation: str | None) -> tuple[Array, Array]:
+    def activate_to_float16(
+        self, z: Array, activation: str | None, extras: Sequence[Any] = ()
+    ) -> tuple[Array, Array]:
         """activation(z) for a float32 z, as float16 rows and a power of two to multiply each by.
 
         A row's largest magnitude lands in 2^14..2^15.
@@ -130,12 +133,20 @@ class Rows(ABC):
 
     @abstractmethod
     def activate_backward(
-        self, z: Array, grad: Array, activation: str | None, z_grad: Array, weights: Array = None
+        self,
+        z: Array,
+        grad: Array,
+        activation: str | None,
+        z_grad: Array,
+        weights: Array = None,
+        extras: Sequence[Any] = (),
+        extra_grads: Mapping[int, Array] | None = None,
     ) -> Array:
         """Write z's gradient to the row-major `z_grad`, which has `grad`'s type and may be z itself.
 
         With `weights`, `grad` is the gradient of weights[:, None] * activation(z). That product then replaces
-        `grad`, and the gradient of the weights is returned.
+        `grad`, and the gradient of the weights is returned. `extra_grads` has, by an extra's place, a
+        row-major array like `grad`, in the arithmetic's type, for each element's share of its gradient.
         """
 
     @abstractmethod

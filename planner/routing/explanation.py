@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dsl_kernels.formula import is_traced
 from dsl_kernels.operands import ADDENDS, FACTORS, C
 from planner import arrays
 from planner.backends.base import Candidate
@@ -41,7 +42,8 @@ def headline(problem: Problem) -> str:
     scaled = [] if problem.unit_alpha else ["alpha"]
     parts += dict.fromkeys([*scaled, *(name for name in (*FACTORS, *ADDENDS, "index") if problem[name])])
     parts += ["batch invariant"] * problem.batch_invariant
-    return ", ".join([*parts, problem.activation] if problem.activation else parts)
+    activation = "traced activation" if is_traced(problem.activation) else problem.activation
+    return ", ".join([*parts, activation] if activation else parts)
 
 
 class _Report(NamedTuple):

@@ -7,7 +7,19 @@ from collections.abc import Callable, Hashable
 from operator import attrgetter, getitem, is_not
 from typing import Any
 
-from dsl_kernels.operands import BETA, FACTORS, OPERANDS, OUT, RARE, SCALES, SLOT, SLOTS, A, B
+from dsl_kernels.operands import (
+    BETA,
+    EXTRAS,
+    FACTORS,
+    MAY_BE_NUMBERS,
+    OPERANDS,
+    OUT,
+    RARE,
+    SLOT,
+    SLOTS,
+    A,
+    B,
+)
 from planner import arrays
 from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.arrays.stand_ins import Noted, Recording, StandIn, Unrecordable
@@ -60,6 +72,9 @@ def _read(arguments: tuple[Any, ...], readers: dict[type, Any] = READERS) -> _Re
         ):
             alpha *= number
             key += (type(number),)
+        elif type(value) not in readers and name in EXTRAS and calls.as_number(value) is not None:
+            addresses[SLOT[name]] = calls.extra_address(name, value)
+            key += (name,)
         else:
             term_key, addresses[SLOT[name]] = readers[type(value)](value)
             key += (name, term_key)
@@ -157,7 +172,7 @@ class Dispatcher:
             key, _, alpha, _ = _read(arguments)
         except _NOT_READABLE:
             return None
-        launch = self.launches.get(key)
+        launch = None if EXTRAS[0] in arguments[OUT + 1] else self.launches.get(key)
         return (
             launch.shortcut(arguments[A], arguments[B], arguments[OUT], alpha)
             if isinstance(launch, Direct)
@@ -262,7 +277,7 @@ def _check_empty_list(arguments: Arguments, options: Options, stream: Any) -> No
     if stream is not None:
         driver.stream_handle(stream)
     for name, value in {**arguments.terms, "beta": arguments.beta}.items():
-        is_number = name in SCALES and calls.as_number(value) is not None
+        is_number = name in MAY_BE_NUMBERS and calls.as_number(value) is not None
         if not (value is None or is_number or calls.is_sequence(value)):
             arrays.library_of(arrays.adopt(value, name), name)
 

@@ -14,7 +14,7 @@ from itertools import compress
 from operator import mul
 from typing import Any, Final, NamedTuple
 
-from dsl_kernels.operands import FACTORS, OUT, ROW, ROWS, SCALES, SLOT, SLOTS
+from dsl_kernels.operands import EXTRAS, FACTORS, OUT, ROW, ROWS, SCALES, SLOT, SLOTS
 from planner import arrays
 from planner.arrays import HOST_INDEX, READERS, Unreadable
 from planner.backends.base import Runner
@@ -44,6 +44,10 @@ def read_list(arguments: Arguments) -> tuple[Hashable, list[int], Any, Any]:
     betas = alphas
     for name, values in calls.columns_of(arguments).items():
         kinds = set(map(type, values))
+        if name in EXTRAS and any(calls.as_number(value) is not None for value in values):
+            addresses[SLOT[name] : -1 : SLOTS] = [calls.extra_address(name, value) for value in values]
+            key.append(name)
+            continue
         if kinds == {type(None)}:
             continue
         if name in SCALES:

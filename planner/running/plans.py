@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from dsl_kernels.operands import OUT, ROWS, SCALES
+from dsl_kernels.operands import EXTRAS, OUT, ROWS, SCALES
 from planner.arrays import NUMPY, modes
 from planner.arrays.modes import torch_is_watching
 from planner.backends.base import Candidate, Guarantee
@@ -17,6 +17,7 @@ from planner.gpu import driver
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, Spec
 from planner.model.problem import Form, Problem
+from planner.model.tracing.activation import named_extras
 from planner.routing import chooser, explanation, placement, steering
 from planner.routing.chooser import Choice
 from planner.running import binding
@@ -35,9 +36,8 @@ class Basis:
 
     checked: Checked
     options: Options
-    numbers: dict[
-        str, Any
-    ]  # beta, and factors that are numbers, which a call may leave out; tuples for a list
+    # What a call may leave out: beta, factors that are numbers, and extras if all are. Tuples for a list.
+    numbers: dict[str, Any]
     choice: Choice
     max_sms: int | None
     remarks: tuple[str, ...]
@@ -49,6 +49,8 @@ def make_plan(arguments: Arguments, options: Options, target: str | None, max_sm
     choice = placement.choices(checked, options, target, max_sms)
     given = {name: _numbers_in(arguments.named().get(name)) for name in SCALES}
     numbers = {name: number for name, number in given.items() if number is not None}
+    if not any(checked.problem[name] for name in EXTRAS):
+        numbers |= {name: _numbers_in(value) for name, value in arguments.terms.items() if name in EXTRAS}
     if any(checked.call.layouts[OUT :: checked.call.width]):  # A call without out still gets its type.
         options = options._replace(out_dtype=checked.problem.out.dtype)
     remarks = explanation.copies(arguments, checked)
@@ -99,15 +101,16 @@ class Plan:
         alpha: Any = None,
         beta: Any = None,
         row_scale: Any = None,
+        extras: Any = None,
         out: Any = None,
         workspace: Any = None,
         stream: Any = None,
     ) -> Any:
         """Run on arrays like the planned ones. Scalars left out keep their planned values."""
-        is_plain = offsets is ends is c is bias is alpha is beta is row_scale is workspace is None
+        is_plain = offsets is ends is c is bias is alpha is beta is row_scale is extras is workspace is None
         if is_plain and (shortcut := self._shortcut) and shortcut(a, b, out, stream):
             return out
-        arguments = self._arguments(a, b, offsets, ends, c, bias, alpha, beta, row_scale, out)
+        arguments = self._arguments(a, b, offsets, ends, c, bias, alpha, beta, row_scale, out, extras)
         if torch_is_watching(False):
             return modes.uncompiled(self._run_watched, arguments, workspace, stream)
         result = self._dispatcher.run(arguments, workspace, stream)
@@ -146,11 +149,14 @@ class Plan:
         beta: Any = None,
         row_scale: Any = None,
         out: Any = None,
+        extras: Any = None,
     ) -> tuple[Any, ...]:
         terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale, "beta": beta}
         for name, planned in self._basis.numbers.items():
-            if terms[name] is None:
+            if terms.get(name) is None:
                 terms[name] = planned
+        if extras is not None:
+            terms |= named_extras(self._basis.options.activation, extras)
         return a, b, out, terms, terms.pop("beta"), offsets, ends
 
     def _checked(self, given: Arguments, workspace: Any, stream: Any) -> Found:

@@ -88,7 +88,14 @@ class UploadingLaunch:
                 self._launch.raise_reported(stream)
                 stream = self._launch.stream_of(stream)
                 buffers = self._sent(values, stream)
-                on_gpu = [self._library.address(buffer) if buffer is not None else 0 for buffer in buffers]
+                on_gpu = [  # What is no array may be a number.
+                    self._library.address(buffer)
+                    if buffer is not None
+                    else 0
+                    if isinstance(value, np.ndarray)
+                    else at
+                    for buffer, value, at in zip(buffers, values, addresses, strict=True)
+                ]
                 self._launch.execute(values, on_gpu, alpha, beta, workspace, stream)
             except Exception as error:
                 if not (may_stay and (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)))):

@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from dsl_kernels.elements import COMPLEX, INTEGER_RANGE
-from dsl_kernels.operands import OPERANDS, OUT, C
+from dsl_kernels.operands import EXTRAS, OPERANDS, OUT, RESULT_SHAPED, C, number_as_address
 from planner.backends.base import Candidate
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
@@ -23,7 +23,8 @@ Allocate = Callable[[int], int]  # From a size in bytes to a device address.
 # from being equal.
 _PERIOD: Final = 65521
 _CHECKED_MATRICES, _CHECKED_LINES = 6, 16
-_SCALAR: Final = 0.5  # For an alpha or beta that is not 1.
+_SCALAR: Final = 0.5  # For an alpha or beta that is not 1, and an extra that is a number.
+_NUMBERS: Final = dict.fromkeys(EXTRAS, number_as_address(_SCALAR))
 
 
 class _Array:
@@ -98,7 +99,10 @@ class Specimen:
     ) -> tuple[Any, ...]:
         """Those of the candidate's runner. Only a timed call may update its result in place."""
         by_member = [
-            (*(arrays[name].address(copy) if name in arrays else 0 for name in OPERANDS), *_scalars(member))
+            (
+                *(arrays[n].address(copy) if n in arrays else _NUMBERS.get(n, 0) for n in OPERANDS),
+                *_scalars(member),
+            )
             for member, arrays in zip(self._members, self._arrays, strict=True)
         ]
         values: list[Any] = [*(zip(*by_member, strict=True) if self._problem.members else by_member[0])]
@@ -118,9 +122,12 @@ class Specimen:
         for member, arrays, matrix, ranges in self._samples():
             rows, columns, terms = _spread(ranges[0]), _spread(ranges[1]), np.array(ranges[2], np.int64)
             wide = np.concatenate([columns, columns + member.out_n]) if member.gated else columns
-            cuts = {"a": (rows, terms), "b": (terms, wide)}
+            if member.gate == "interleaved":
+                wide = np.stack([2 * columns, 2 * columns + 1], -1).ravel()
+            cuts = {"a": (rows, terms), "b": (terms, wide), **dict.fromkeys(RESULT_SHAPED, (rows, columns))}
             cut = {n: _doubled(x.made_up(matrix, *cuts.get(n, (rows, wide)))) for n, x in arrays.items()}
             a, b, _ = (cut.pop(name) for name in ("a", "b", "out"))
+            cut = dict.fromkeys(EXTRAS, np.array(_SCALAR)) | cut
             expected = of_product(member, len(b), a @ b, abs(a) @ abs(b), cut, *_scalars(member))
             try:
                 expected.check(_doubled(arrays["out"].fetched(matrix, rows, columns, self._stream)))

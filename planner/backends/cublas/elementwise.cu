@@ -1,8 +1,9 @@
 // Applies the formula element by element, for any strides. With no epilogue it is a converting copy. Elements beyond
 // the source's extent read as zero, which pads copies and fills unowned rows.
 //
-// The text before this file defines the types SOURCE, OUT and MATH, the numbers TERMS and HALVES, and the expressions
-// BEFORE_ACTIVATION and ACTIVATED. No header is included, so NVRTC alone can build it for any GPU.
+// The text before this file defines the types SOURCE, OUT and MATH, the numbers TERMS and HALVES, the expressions
+// COLUMN and BEFORE_ACTIVATION, and the statements ACTIVATE. No header is included, so NVRTC alone can build it for
+// any GPU.
 
 typedef signed char int8;
 typedef unsigned char uint8;
@@ -85,10 +86,6 @@ template <class X> __device__ void store(float8_e5m2* out, X x) { out->bits = fp
 template <class T, class X> __device__ bool fits(T*, X) { return true; }
 template <class X> __device__ bool fits(int32*, X x) { return x >= -2147483648.5 && x < 2147483647.5; }
 
-template <class T> __device__ T relu(T x) { return x < 0 ? T(0) : x; }
-template <class T> __device__ T step(T x) { return x <= 0 ? T(0) : T(1); }
-template <class T> __device__ T sigmoid(T x) { return 1 / (1 + exp(-x)); }
-
 template <class T> __device__ T scalar(const double* parts, T*) { return T(parts[0]); }
 template <class T> __device__ Complex<T> scalar(const double* parts, Complex<T>*) {
   return Complex<T>(parts[0], parts[1]);
@@ -109,11 +106,13 @@ struct Parameters {
   char* overflow;  // Set if a result does not fit int32, unless it is null.
 };
 
+#define TERM(place, T) value(*p.terms[place].at<T>(batch, row, column))
+#define NUMBER(place) __longlong_as_double(reinterpret_cast<int64>(p.terms[place].address))
+
 __device__ MATH before_activation(const Parameters& p, int64 batch, int64 row, int64 column) {
   MATH x = MATH(0);
   if (row < p.source_rows && column < p.source_columns) x = MATH(value(*p.source.at<SOURCE>(batch, row, column)));
   MATH alpha = scalar(p.alpha, &x), beta = scalar(p.beta, &x);
-#define TERM(place, T) value(*p.terms[place].at<T>(batch, row, column))
   return BEFORE_ACTIVATION;
 }
 
@@ -123,9 +122,10 @@ extern "C" __global__ void elementwise(Parameters p) {
       for (int64 column = blockIdx.x * blockDim.x + threadIdx.x; column < p.columns;
            column += gridDim.x * blockDim.x) {
         MATH x[HALVES];
-        for (int half = 0; half < HALVES; half++) x[half] = before_activation(p, batch, row, column + half * p.columns);
+        for (int half = 0; half < HALVES; half++) x[half] = before_activation(p, batch, row, COLUMN);
         OUT* out = p.out.at<OUT>(batch, row, column);
-        MATH result = ACTIVATED;
+        MATH result;
+        ACTIVATE;
         if (p.overflow && !fits(out, result)) *p.overflow = 1;
         store(out, result);
       }

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 from itertools import chain
+from math import isfinite
 from typing import Any, NamedTuple
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS
+from dsl_kernels.expressions.functions import Function
 from dsl_kernels.formula import ACTIVATIONS, activate, before_activation
-from dsl_kernels.operands import IN_EPILOGUE, SCALES
+from dsl_kernels.operands import EXTRAS, IN_EPILOGUE, SCALES, number_as_address
 from planner.arrays.cupy_library import import_cupy, install_command
 from planner.gpu import driver, faults
 from planner.model.errors import UnsupportedError
@@ -40,26 +42,53 @@ class _Code(str):
     """An expression in CUDA C++."""
 
     def __add__(self, other: Any) -> _Code:
-        return _Code(f"({self} + {other if isinstance(other, _Code) else f'MATH({other!r})'})")
+        return _Code(f"({self} + {other})")
 
     def __mul__(self, other: Any) -> _Code:
-        return _Code(f"({self} * {other if isinstance(other, _Code) else f'MATH({other!r})'})")
-
-    __radd__, __rmul__ = __add__, __mul__
+        return _Code(f"({self} * {other})")
 
 
 class _Arithmetic:
+    """Gives each function's result a variable."""
+
+    def __init__(self) -> None:
+        self.statements: list[str] = []
+
     def fma(self, a: _Code, b: _Code, c: _Code) -> _Code:
         return a * b + c
 
-    def __getattr__(self, function: str) -> Any:
-        return lambda x: _Code(f"{function}({x})")
+    def apply(self, function: Function, *arguments: str) -> str:
+        name = f"t{len(self.statements)}"
+        self.statements.append(f"auto {name} = {function.cuda.format(*arguments)};")
+        return name
+
+    def constant(self, number: float, like: str) -> str:
+        text = repr(number) if isfinite(number) else f"__longlong_as_double({number_as_address(number)}LL)"
+        return f"MATH({text})"
 
 
-def _source(source: str, out: str, math: str, linear: str = "x", activation: str | None = None) -> str:
-    halves = [_Code(f"x[{half}]") for half in range(ACTIVATIONS[activation].halves)]
-    types = {"SOURCE": source, "OUT": out, "MATH": math, "TERMS": len(IN_EPILOGUE), "HALVES": len(halves)}
-    formula = {"BEFORE_ACTIVATION": linear, "ACTIVATED": activate(_Arithmetic(), activation, halves)}
+def _source(
+    source: str,
+    out: str,
+    math: str,
+    linear: str = "x",
+    activation: str | None = None,
+    extras: Sequence[str] = (),
+) -> str:
+    expression, arithmetic = ACTIVATIONS[activation], _Arithmetic()
+    result = activate(arithmetic, activation, [*(f"x[{half}]" for half in range(expression.halves)), *extras])
+    types = {
+        "SOURCE": source,
+        "OUT": out,
+        "MATH": math,
+        "TERMS": len(IN_EPILOGUE),
+        "HALVES": expression.halves,
+    }
+    formula = {
+        "COLUMN": "2 * column + half" if expression.gate == "interleaved" else "column + half * p.columns",
+        "BEFORE_ACTIVATION": linear,
+        "ACTIVATE": " ".join([*arithmetic.statements, f"result = {result}"]),
+    }
     return "".join(f"#define {name} {text}\n" for name, text in (types | formula).items()) + _kernel_text()
 
 
@@ -88,7 +117,11 @@ def epilogue_source(problem: Problem, source: str) -> str:
     beta = None if problem.unit_beta else terms.get("beta", _Code("beta"))
     scalars = None if problem.unit_alpha else _Code("alpha"), beta
     linear = before_activation(_Arithmetic(), _Code("x"), terms, *scalars)
-    return _source(source, problem.out.dtype, math, linear, problem.activation)
+    extras = [
+        terms.get(name, f"MATH(NUMBER({IN_EPILOGUE.index(name)}))")
+        for name in EXTRAS[: ACTIVATIONS[problem.activation].extras]
+    ]
+    return _source(source, problem.out.dtype, math, linear, problem.activation, extras)
 
 
 @cache

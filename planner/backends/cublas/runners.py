@@ -20,7 +20,9 @@ from planner.model.problem import RAGGED_AXES, Form, Operand, Problem, matrix_ax
 
 
 def _array(operand: Operand | None, address: int) -> Array:
-    return (address, operand.batch_stride, operand.row_stride, operand.column_stride) if operand else NOTHING
+    if operand is None:
+        return address, 0, 0, 0  # An extra's may be a number.
+    return address, operand.batch_stride, operand.row_stride, operand.column_stride
 
 
 class _Product:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from dsl_kernels.elements import FP8, ITEMSIZE
 from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, Box, SharedLayout, config_of
-from dsl_kernels.operands import ROW
 from dsl_kernels.spec import Strides
 from planner.backends.constants import HopperConstants
 from planner.backends.cost import evicted_share, overlapped, positive, wave_footprint
@@ -186,7 +185,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     stored, converted = out_rows * out_columns / 1e3, layout.rows * boxes_across * box_columns / 1e3
     slots = out_rows * boxes_across * box_columns if box.inner_axis == "n" else layout.rows * out_columns
     halves, activated = 1 + epilogue.gated, not ACTIVATIONS[epilogue.activation].selects
-    ranks = [len(ROW[name].axes) for name, _ in epilogue.terms]
+    ranks = [len(epilogue.axes_of(name)) for name, _ in epilogue.terms]
     out_straddles, out_splits = _misfit(geometry.strides.out, out_size, box.line_bytes)
 
     read_us, write_us = memory_times(device, route, tiling)

@@ -13,7 +13,7 @@ import numpy as np
 
 from dsl_kernels import gemm
 from dsl_kernels.hopper.config import Box
-from dsl_kernels.operands import SLOTS, Addresses
+from dsl_kernels.operands import OPERANDS, SLOTS, Addresses
 from dsl_kernels.spec import ListRecord
 from planner.backends.cutlass.orientation import Stack, stacks_of_member, strides_of
 from planner.backends.cutlass.routes import Route
@@ -33,7 +33,8 @@ class ListRunner:
         starts, size = route.workspace()
         self._counter = starts["counter"]
         self._rows = tuple(member.m for member in problem.members)
-        self._slots = [slot for slot, operand in enumerate(problem.operands) if operand]
+        used = {*problem.present, *route.spec.epilogue.extras}
+        self._slots = [slot for slot, name in enumerate(OPERANDS) if name in used]
         # The deepest products go first, so that the last tiles are short ones.
         self._order = np.argsort([-member.k for member in problem.members], kind="stable")
         members = [problem.members[place] for place in self._order]

@@ -90,6 +90,7 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
         exact,
         swapped,
         must_fit=problem.must_fit,
+        vectors=problem.vectors,
     )
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     flags = problem.precision == "tf32", wide_offsets, gather, swapped
@@ -111,7 +112,8 @@ def _split(geometry: Geometry, epilogue: EpilogueSpec, sm_limit: int) -> tuple[F
     chunk = FULL_ALIGNMENT // ITEMSIZE[dtype]
     pitch = length + -length % chunk
     steps = Strides(lines * pitch, 1, pitch) if epilogue.transposed else Strides(lines * pitch, pitch, 1)
-    parts = OperandSpec(dtype, "m" if epilogue.transposed else "n", not epilogue.gated or half % chunk == 0)
+    is_aligned = not epilogue.gated or (half % chunk == 0 and not epilogue.interleaved)
+    parts = OperandSpec(dtype, "m" if epilogue.transposed else "n", is_aligned)
     finish = Finish(
         SplitSumSpec(
             parts, replace(epilogue, accumulator="int64" if dtype == "int32" else dtype), sm_limit > 0

@@ -86,7 +86,7 @@ def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
         )
 
     a = stack("a", "kn" if swapped else "mk", (0, 0))
-    b = stack("b", "mk" if swapped else "kn", (0, problem.out_n * problem.gated))
+    b = stack("b", "mk" if swapped else "kn", (0, problem.out_n * (problem.gate == "halves")))
     out = stack("out", "mn", (problem.m, problem.out_n))
     return (b, a, out) if swapped else (a, b, out)
 

@@ -88,7 +88,8 @@ class Job:
         self.is_complex = problem.a.dtype == "complex128"
         self.a = Rows(problem.a, problem.batch, problem.m, problem.k)
         self.b = Rows(problem.b.transposed(), problem.batch, problem.n, problem.k)
-        self.whole = Extent(problem.batch[-1], problem.m, problem.out_n, problem.k, 2 if problem.gated else 1)
+        halves = 2 if problem.gate == "halves" else 1
+        self.whole = Extent(problem.batch[-1], problem.m, problem.n // halves, problem.k, halves)
         self.records_at = (WORKSPACE_ALIGNMENT, WORKSPACE_ALIGNMENT + self.a.record_bytes)
         self.blocks_at = (
             self.records_at[1] + self.b.record_bytes

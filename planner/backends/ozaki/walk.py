@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from itertools import product, repeat
+from itertools import product
 from typing import Any
 
+from dsl_kernels.operands import OPERANDS, RESULT_SHAPED
 from dsl_kernels.ozaki.specs import Array, Arrays, Block, Half, Planes, Records, Side, Source
 from dsl_kernels.spec import Strides
 from planner.backends.ozaki.blocking import Extent, padded, regions_of
@@ -62,7 +63,7 @@ class _Panel:
 
 def _array(operand: Operand | None, address: int, index: tuple[int, ...]) -> Array:
     if operand is None:
-        return Array()
+        return Array(address)
     return Array(address + outer_offset(operand, index), Strides(*operand.strides[-3:]))
 
 
@@ -91,6 +92,7 @@ def walk(
     a_panel = _Panel(method, moduli + regions.moduli, block.m, block, False, stream)
     b_panels = [_Panel(method, address, block.n, block, True, stream) for address in halves_at]
     entry_spans, m_spans, n_spans, k_spans = map(_spans, whole[:4], block)
+    steps = [2 if problem.gate == "interleaved" and name in RESULT_SHAPED else 1 for name in OPERANDS]
     begun = False
 
     for index in product(*map(range, problem.batch[:-1])):
@@ -118,6 +120,6 @@ def walk(
                     begun = True
                 extent = Extent(entries[1], m, n, padded(terms[1]))
                 method.multiply(extent, *planes, half.products, terms[0] > 0, moduli, stream)
-            corner = (*index, entries[0], rows[0], columns[0])
-            arrays = Arrays(*map(_array, problem.operands, addresses, repeat(corner)))
+            corners = [(*index, entries[0], rows[0], columns[0] // step) for step in steps]
+            arrays = Arrays(*map(_array, problem.operands, addresses, corners))
             method.finish(Block(entries[1], a, halves[0], halves[-1], arrays), target, stream)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dsl_kernels import gemm
-from dsl_kernels.formula import GATES
+from dsl_kernels.formula import gate_of
 from dsl_kernels.operands import Addresses
 from dsl_kernels.portable.config import accumulator, configs
 from dsl_kernels.spec import (
@@ -147,7 +147,7 @@ def test_tf32_rounds_to_nearest():
 )
 def test_groups(form, variant, activation):
     ends, total, (m, n, k) = np.int32([0, 67, 67, 70, 201]), 215, (70, 90, 75)
-    width = n // 2 if activation in GATES else n
+    width = n // 2 if gate_of(activation) else n
     a_shape, b_shape, shape = {
         "ragged_m": ((total, k), (5, k, n), (total, width)),
         "ragged_n": ((5, m, k), (k, total), (m, total)),

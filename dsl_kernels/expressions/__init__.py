@@ -1,0 +1,1 @@
+"""Element-wise functions as data: recorded once, then evaluated by every route. Does not import the DSL."""
