@@ -142,6 +142,15 @@ def _allowed(problem: Problem, backends: Sequence[Backend], backend: Any) -> Seq
     return (*backends, GatherFirst(lambda plain, gpu: _winner(plain, gpu, backends, backend)))
 
 
+def has_tuning() -> bool:
+    """Whether any winner may be stored."""
+    from planner.routing import records  # too slow for `import planner`
+
+    with suppress(OSError):
+        return records.directory().is_dir()
+    return False
+
+
 def tuned_for(problem: Problem, device: devices.Device, backend: Any) -> Any:
     """The timing of the stored winner, if there is one."""
     from planner.routing import records  # too slow for `import planner`

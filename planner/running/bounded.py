@@ -26,12 +26,13 @@ class Bounded(dict[Hashable, Value]):
     def put(self, key: Hashable, value: Value, weight: int = 1) -> Value:
         """Returns what the key now holds, as another thread may have come first."""
         with self._lock:
-            if key not in self:
-                self[key] = value
+            count = len(self)
+            held = self.setdefault(key, value)  # Hashing a key again would take longer than all the rest.
+            if len(self) > count:
                 self._ages.append((key, weight))
                 self._room -= weight
                 while len(self._ages) > self._most or (self._room < 0 and len(self._ages) > 1):
                     oldest, freed = self._ages.popleft()
                     self.pop(oldest, None)
                     self._room += freed
-            return self[key]
+            return held

@@ -19,7 +19,7 @@ from planner.gpu import driver
 from planner.model.errors import PlannerError, UnsupportedError
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form
-from planner.routing import buckets
+from planner.routing import buckets, placement
 from planner.running.bounded import Bounded
 from planner.running.direct import Direct
 from planner.running.launches import Launch, NearOut, distances_that_overlap
@@ -134,12 +134,13 @@ class _Bucket:
         return Direct(self._setting, self._runner_for(rows * self._folded), shape, near_out, general)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Known:
     call: Call
     rows: int
     form: Form
     folded: int  # batch axes that joined the rows
+    edge_of: Callable[[int, Form], int]
     edges: set[int] = field(default_factory=set)
 
 
@@ -163,20 +164,21 @@ class Resizer:
         (key, rows, _), problem = pattern, checked.problem
         if problem.form is not Form.RAGGED_COLUMNS and not problem.zero_alpha:
             extent = getattr(problem, buckets.axis_of(problem.form))
-            known = _Known(checked.call, rows, problem.form, extent // rows)
+            edge_of = buckets.fine_edge if placement.has_tuning() else buckets.edge
+            known = _Known(checked.call, rows, problem.form, extent // rows, edge_of)
             self._meet(self._known.put(key, known), checked)
 
     def direct(self, pattern: Pattern, general: Callable[[Any], Launch], may_stand_in: bool) -> Direct | None:
         key, rows, places = pattern
         if (known := self._known.get(key)) is None:
             return None
-        edge = buckets.fine_edge(rows * known.folded, known.form) // known.folded
-        if (bucket := self._buckets.get((key, edge), _UNTRIED)) is _UNTRIED:
-            bucket = self._new_bucket(key, known, places, edge, may_stand_in and self._chooses)
+        edge = known.edge_of(rows * known.folded, known.form) // known.folded
+        if (bucket := self._buckets.get((known, edge), _UNTRIED)) is _UNTRIED:
+            bucket = self._new_bucket(known, places, edge, may_stand_in and self._chooses)
         return bucket.at(rows, general) if bucket else None
 
     def _new_bucket(
-        self, key: Hashable, known: _Known, places: dict[str, int], edge: int, may_stand_in: bool
+        self, known: _Known, places: dict[str, int], edge: int, may_stand_in: bool
     ) -> _Bucket | None:
         from dsl_kernels import jit  # too slow for `import planner`
         from planner.running import compiling
@@ -184,7 +186,7 @@ class Resizer:
         call: Any = known.call
         # A graph would keep the slower kernel for good.
         may_stand_in = may_stand_in and not driver.is_capturing(call.library.current_stream(call.device))
-        bucket, awaited = self._stand_ins.get((key, edge), (None, []))
+        bucket, awaited = self._stand_ins.get((known, edge), (None, []))
         if may_stand_in and any(map(jit.is_building, awaited)):
             return bucket
         bucket = None
@@ -199,8 +201,8 @@ class Resizer:
                 bucket = _bucket(self._bind(checked, other or winner), less, edge, steps, other is not None)
                 self._meet(known, checked)
                 if other:
-                    return self._stand_ins.put((key, edge), (bucket, winner.kernels))[0]
-        return self._buckets.put((key, edge), bucket)
+                    return self._stand_ins.put((known, edge), (bucket, winner.kernels))[0]
+        return self._buckets.put((known, edge), bucket)
 
     def _meet(self, known: _Known, checked: Checked) -> None:
         if self._chooses and len(known.edges) < _BUCKETS_THAT_SHOW_VARYING_ROWS:
