@@ -190,7 +190,7 @@ def _(inputs: Any) -> Tensor:
     return inputs.x.new_empty((inputs.order.shape[0], width), dtype=inputs.dtype)
 
 
-@Operator
+@replayed_operator
 def _moe_expand_backward(
     z_grad: Tensor, x: Tensor, w_in: Tensor, routing: list[Tensor], wanted: list[bool], invariant: bool
 ) -> list[Tensor]:
@@ -294,12 +294,28 @@ def _moe_contract_backward(
     extra3: Tensor | None,
     numbers: list[float] | None,
 ) -> list[Tensor]:
-    rows = rows_of(z).invariant_if(invariant)
     z_grad = z.new_empty(z.shape, dtype=roomy_type(z.dtype))
     given = _resolved(joined_extras((extra0, extra1, extra2, extra3), numbers))
-    return contract_backward(
-        rows, narrow, grad, z, w_out, bias, weights, Routing(*routing), activation, wanted, z_grad, given
+    others = _contract_backward(
+        z_grad, (grad, z, w_out, bias, weights), routing, activation, wanted, invariant, given
     )
+    return [z_grad] * wanted[0] + others
+
+
+@partial(replayed, is_public=False)
+def _contract_backward(
+    z_grad: Any,
+    arrays: tuple[Any, Any, Any, Any, Any],
+    routing: Any,
+    activation: Any,
+    wanted: Any,
+    invariant: bool,
+    extras: Any,
+) -> list[Any]:
+    """Writes `z_grad`, and returns the other gradients that are wanted."""
+    rows = rows_of(z_grad).invariant_if(invariant)
+    found = contract_backward(rows, narrow, *arrays, Routing(*routing), activation, wanted, z_grad, extras)
+    return found[wanted[0] :]
 
 
 @_moe_contract_backward.fake
@@ -341,12 +357,11 @@ def _differentiate_contraction(ctx: Any, saved: Any, grad: Tensor, wanted: Any) 
     if ctx.activation is not None and _is_last_use(z, grad, w_out, bias, weights, *extras):
         ctx.is_spent = True
         torch.autograd.graph.increment_version(z)
-        z, rows = z.detach(), rows_of(z).invariant_if(ctx.invariant)
+        z = z.detach()
         arrays, given = (grad, z, w_out, bias, weights), joined_extras(extras, ctx.numbers)
         with torch._C._DisableAutocast():
-            gradients = contract_backward(
-                rows, narrow, *arrays, Routing(*routing), ctx.activation, flags, z, given
-            )
+            others = _contract_backward(z, arrays, routing, ctx.activation, flags, ctx.invariant, given)
+        gradients = [z] * flags[0] + others
     else:
         options = ctx.activation, flags, ctx.invariant, *extras, ctx.numbers
         gradients = _moe_contract_backward(grad, z, w_out, bias, weights, routing, *options)

@@ -130,7 +130,7 @@ class Operator:
 
 
 def replayed_operator(function: Callable[..., Any]) -> Operator:
-    """For a body of single tensors, numbers and strings, whose launches a repeated call can replay."""
+    """For a body of tensors, options and lists of these, whose launches a repeated call can replay."""
     return Operator(replayed(function, is_public=False))
 
 

@@ -54,7 +54,7 @@ class _RecordingRows(DeviceRows):
         return array
 
 
-def _read(values: Sequence[Any], key: list[Any], addresses: list[int], has_extras: bool = False) -> None:
+def _read(values: Sequence[Any], key: list[Any], addresses: list[int], takes_lists: bool = False) -> None:
     for value in values:
         kind = type(value)
         if value is None:
@@ -69,7 +69,7 @@ def _read(values: Sequence[Any], key: list[Any], addresses: list[int], has_extra
             key.append(struct.pack("d", value))  # 0.0 equals -0.0, and NaN nothing
         elif kind is Activation:
             key += kind, value.expression
-        elif has_extras and kind in (tuple, list):
+        elif takes_lists and kind in (tuple, list):
             key += kind, len(value)
             _read(value, key, addresses)
         else:
@@ -136,7 +136,8 @@ def replayed(
     One that is not public is an operator's body, which PyTorch's modes have already dealt with.
     """
     on_anything = holds_foreign_inputs(function) if is_public else function
-    has_extras = "extras" in inspect.signature(function).parameters
+    # A public call's other lists hold data, such as offsets.
+    takes_lists = not is_public or "extras" in inspect.signature(function).parameters
 
     @wraps(function)
     def call(*arguments: _Parameters.args, **keywords: _Parameters.kwargs) -> _Result:
@@ -145,7 +146,7 @@ def replayed(
         parts: list[Any] = [function, *keywords]
         addresses: list[int] = []
         try:
-            _read((*arguments, *keywords.values()) if keywords else arguments, parts, addresses, has_extras)
+            _read((*arguments, *keywords.values()) if keywords else arguments, parts, addresses, takes_lists)
             key: Hashable = tuple(parts)
         except _NOT_READABLE:
             key = None

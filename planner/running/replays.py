@@ -92,12 +92,16 @@ class Program:
         places = {block: (block, -(array.address % FULL_ALIGNMENT)) for block, array in enumerate(inputs)}
         is_single = isinstance(returned, StandIn)
         self.gathered = None if is_single else getattr(returned, "_make", type(returned))
-        results = []
+        results: list[Any] = []
+        self.transposed = []  # the places of the results that are handed back so
         for result in [returned] if is_single else returned:
+            if not is_single and result.ndim > 1 and not result.flags.c_contiguous:
+                self.transposed.append(len(results))
+                result = result.mT
             block, offset = located(result.address) or (0, 0)
             is_whole = not offset and result.size * ITEMSIZE[result.dtype] == recording.sizes[block]
             if block in places or not (is_whole and result.flags.c_contiguous):
-                raise Unrecordable("a result that is not a new row-major array")
+                raise Unrecordable("a result that is not a new, packed array")
             places[block] = len(places), 0
             results.append((result.shape, result.dtype))
         starts, size = _packed(recording, places)
@@ -149,7 +153,11 @@ class Replay:
         key, stream = (self, *addresses), library.current_stream(device)
         for launch in _bound.get(key) or _bound.put(key, self._bind(addresses)):
             launch(stream)
-        return made[0] if program.gathered is None else program.gathered(made[: self._results])
+        if program.gathered is None:
+            return made[0]
+        for at in program.transposed:
+            made[at] = made[at].mT
+        return program.gathered(made[: self._results])
 
     def _bind(self, addresses: list[int]) -> list[Callable[[int], Any]]:
         return self._launches(addresses)

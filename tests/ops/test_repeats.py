@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from functools import partial
 from itertools import combinations
 from unittest import mock
 
@@ -123,6 +124,26 @@ def test_backward_passes(gpu, name):
         both = [tensors_of(name, variant, dtype=torch.bfloat16) for variant in (0, 1)]
         outs = [(CASES[name].call(*tensors), leaves_of(tensors)[0]) for tensors in both]
         assert_replayed_alike(gpu, backward, *[(out, leaf, torch.ones_like(out)) for out, leaf in outs])
+
+
+@pytest.mark.parametrize("keeps_graph", [False, True])
+@pytest.mark.parametrize("linear", [False, True])
+def test_the_backward_pass_of_experts(gpu, linear, keeps_graph):
+    def step(tokens):
+        tensors = layer(tokens, linear=linear)
+        leaves = [tensors[place].requires_grad_() for place in (0, 1, 2, 4)]
+        out = planner.moe(*tensors)
+        backward = partial(torch.autograd.grad, out, leaves, torch.ones_like(out), retain_graph=keeps_graph)
+        gradients, launches, made = observed(gpu, backward, [])
+        assert [(each.shape, each.stride()) for each in gradients] == [(x.shape, x.stride()) for x in leaves]
+        assert {each.data_ptr() for each in gradients[:3]} < {n for _, numbers in launches for n in numbers}
+        return [(kernel, [n for n in numbers if n < 1 << 32]) for kernel, numbers in launches], len(made)
+
+    with torch.enable_grad():
+        *_, (launches, allocations) = map(step, (200, 201, 202))
+        REPEATS.clear()
+        ordinary, more = step(202)
+    assert launches == ordinary and allocations == 6 < more
 
 
 def zeroing(launched):

@@ -61,6 +61,21 @@ def test_experts_at_new_token_counts(library, replayed):
     assert len(replayed) >= 2
 
 
+def test_training_steps_at_new_token_counts(replayed):
+    def step(tokens):
+        layer = exact_layer(tokens, 7, 3, seed=tokens)
+        tensors = {name: put("torch", v, layout_of(name, COLUMNS)).detach() for name, v in layer.items()}
+        del tensors["bias_out"]  # Its share of the routing weights' gradient is added by PyTorch.
+        leaves = [tensor.requires_grad_() for tensor in tensors.values() if tensor.is_floating_point()]
+        out = planner.moe(**tensors, activation="relu")
+        return [out, *torch.autograd.grad(out, leaves, leaves[0].detach().clone())]
+
+    *_, last = map(step, (300, 301, 302))
+    assert sum(isinstance(result, list) for result in replayed) >= 2
+    REPEATS.clear()
+    torch.testing.assert_close(last, step(302), rtol=0, atol=0)
+
+
 def test_embeddings(library, replayed):
     for seed in range(4):
         values = Values(seed)
