@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +15,7 @@ from dsl_kernels.elements import ELEMENTS, ITEMSIZE
 from planner.bench.cases import Call, Case, Contender, Model, Settings, Suite, Trial, rehearse
 from planner.bench.specialists import is_usable, sonic_layer
 from planner.bench.toolkit import Toolkit
-from planner.bench.workloads import layers
+from planner.bench.workloads import layers, models, table
 from planner.tuning.judging import roughly
 
 TABLE_ROWS, TABLE_WIDTH, BAGS, BAG_LENGTH = 4_000_000, 128, 65536, 32
@@ -40,7 +41,7 @@ def as_transformers_layer(w_in: Any, w_out: Any) -> Any:
     )
 
 
-class _Experts:
+class Experts:
     """One layer's data in bfloat16, with weights stored as transformers stores them."""
 
     def __init__(self, toolkit: Toolkit, model: Model, sizes: tuple[int, ...], training: bool) -> None:
@@ -58,6 +59,10 @@ class _Experts:
 
     def ours(self) -> Any:
         return planner.moe(self.x, self.w_in.mT, self.w_out.mT, self.ids, self.weights)
+
+    def one_expert(self, expert: int, x: Any, w_in: Any, w_out: Any) -> Any:
+        """For the reference."""
+        return swiglu(x @ w_in.T) @ w_out.T
 
     def of_sonic(self) -> Any:
         return sonic_layer(self.x, self.weights, self.w_in, self.w_out, self.short_ids, self.training)
@@ -90,7 +95,7 @@ class _Experts:
             keep = self.training and expert == self.busiest
             w_in, w_out = (w[expert].detach().float().requires_grad_(keep) for w in (self.w_in, self.w_out))
             tokens, slots = self.torch.where(self.ids == expert)
-            part = swiglu(x[tokens] @ w_in.T) @ w_out.T * weights[tokens, slots, None]
+            part = self.one_expert(expert, x[tokens], w_in, w_out) * weights[tokens, slots, None]
             out.index_add_(0, tokens, part.detach())
             if self.training:
                 part.backward(self.grad[tokens].float())
@@ -125,13 +130,13 @@ def peak_without(events: list[dict[str, Any]], addresses: list[int]) -> int:
     return peak
 
 
-_LAYERS = {"ours": _Experts.ours, "transformers": _Experts.of_transformers, "SonicMoE": _Experts.of_sonic}
+_LAYERS = {"ours": Experts.ours, "transformers": Experts.of_transformers, "SonicMoE": Experts.of_sonic}
 
 
 def _experts_trial(
     names: list[str], model: Model, sizes: tuple[int, ...], training: bool, toolkit: Toolkit
 ) -> Trial:
-    data = _Experts(toolkit, model, sizes, training)
+    data = Experts(toolkit, model, sizes, training)
     calls = {who: functools.partial(_LAYERS[who], data) for who in names}
     notes: dict[str, Any] = {}
 
@@ -152,11 +157,17 @@ def _experts_trial(
 def _experts_case(name: str, model: Model, rows: tuple[int, ...], training: bool, settings: Settings) -> Case:
     names = [who for who in _LAYERS if who == "ours" or (settings.keeps_peer(who) and is_usable(who))]
     build = functools.partial(_experts_trial, names, model, rows, training)
+    return case_of(name, build, [who for who in names if who != "transformers"], model, rows, training)
+
+
+def case_of(
+    name: str, build: Any, compiled: list[str], model: Model, rows: tuple[int, ...], training: bool
+) -> Case:
+    """`compiled` names the contenders that have kernels to compile."""
     step, passes = ("forward and backward", 3) if training else ("forward", 1)
     slots, per_expert = sum(rows), 3 * model.hidden * model.intermediate
     flops = passes * 2.0 * slots * per_expert
     moved = passes * 2.0 * (min(model.experts, slots) * per_expert + 2 * slots // model.top_k * model.hidden)
-    compiled = [who for who in names if who != "transformers"]
     jobs = {f"{who} {name} {step}": functools.partial(rehearse, build, who) for who in compiled}
     return Case(f"{name}: {step}", build, flops, moved, groups=(step,), compile_jobs=jobs)
 
@@ -187,7 +198,8 @@ def _embedding_case(function: str, dtype: str) -> Case:
 
 
 def _cases(settings: Settings) -> list[Case]:
-    chosen = list(layers(settings, "train"))
+    narrow = Model("narrow experts", **table()["moe"]["narrow"])
+    chosen = list(layers(replace(settings, models=settings.models or (*models(), narrow)), "train"))
     experts = [_experts_case(*layer, training, settings) for training in (False, True) for layer in chosen]
     functions = ("embedding_bag", "embedding")
     return experts + [_embedding_case(name, dtype) for name in functions for dtype in ("float32", "bfloat16")]

@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from planner.bench import chooser, dense, grouped, jagged, layer, overhead, ozaki, programs
+from planner.bench import activations, chooser, dense, grouped, jagged, layer, overhead, ozaki, programs
 from planner.bench.cases import Model, Settings, Suite
 from planner.bench.workloads import models, models_named
 from planner.cli import outputs
@@ -28,6 +28,7 @@ SUITES = {
     "batched": dense.BATCHED,
     "tiny": dense.TINY,
     "bias": dense.BIAS,
+    "activations": activations.ACTIVATIONS,
     "types": dense.TYPES,
     "unaligned": dense.UNALIGNED,
     "moe": grouped.MOE,

@@ -2,17 +2,19 @@
 
 import argparse
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from dsl_kernels.formula import gate_of
+from dsl_kernels.formula import ACTIVATIONS
 from planner.arrays import Description
 from planner.bench.cases import Model
 from planner.bench.workloads import Stored, models_named
+from planner.cli import gates
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import dtype_name
 from planner.model.problem import MAX_EXTENT
+from planner.model.tracing.activation import Activation
 from planner.ops import expert_gradients, experts
 from planner.ops.ahead import Layer
 from planner.ops.checks import ROW_TYPES, check_slots
@@ -22,22 +24,11 @@ _EXPERTS: Final = ("num_experts", "num_local_experts", "n_routed_experts", "moe_
 _TOP_K: Final = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
 
-def _unfused(before: Any) -> Any:
-    """Stands for a gate of the model's own, which has no kernel of ours."""
-    return before
-
-
-_GATES: Final = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"} | dict.fromkeys(
-    ("gelu_fast", "gelu_new", "gelu_pytorch_tanh", "mish", "quick_gelu", "relu", "relu2"), _unfused
-)
-
-
 class _Family(NamedTuple):
     """What a model's code decides, and its config.json does not say."""
 
     width: str = "moe_intermediate_size"
-    gate: Any = None  # None: as hidden_act says
-    halves: int = 2
+    gate: Callable[[gates.Config], Activation] = gates.usual
     has_bias: bool = False
     is_linear: bool = True  # Its weights are stored as torch.nn.Linear's are.
 
@@ -51,11 +42,13 @@ _FAMILIES: Final = {
             qwen4_exp_text solar_open zaya""",
         _Family("intermediate_size"): """cohere2_moe flex_olmo granitemoe granitemoe_swa granitemoehybrid
             granitemoeshared hunyuan_v1_moe jamba minimax minimax_m2 mixtral olmoe phimoe""",
-        _Family(gate="swiglu"): "lfm2_moe",
-        _Family(gate=_unfused): "deepseek_v4 gemma4_text glm5_next_text hy_v4",
-        _Family("intermediate_size", _unfused): "minimax_m3_vl_text",
-        _Family(gate=_unfused, halves=1): "nemotron_h",
-        _Family("intermediate_size", _unfused, has_bias=True, is_linear=False): "gpt_oss",
+        _Family(gate=gates.swiglu): "lfm2_moe",
+        _Family(gate=gates.clamped): "deepseek_v4",
+        _Family(gate=gates.clamped_silu): "glm5_next_text hy_v4",
+        _Family(gate=gates.gemma): "gemma4_text",
+        _Family(gate=gates.nemotron): "nemotron_h",
+        _Family("intermediate_size", gates.minimax): "minimax_m3_vl_text",
+        _Family("intermediate_size", gates.gpt_oss, has_bias=True, is_linear=False): "gpt_oss",
     }.items()
     for name in names.split()
 }
@@ -64,8 +57,7 @@ _FAMILIES: Final = {
 class Experts(NamedTuple):
     model: Model
     dtype: str
-    activation: Any
-    halves: int
+    activation: str | None
     has_bias: bool
     is_linear: bool
 
@@ -76,7 +68,7 @@ class Experts(NamedTuple):
         def array(*shape: int, dtype: str = self.dtype, transposed: bool = False) -> Description:
             return Description(dtype, shape, Stored(shape, dtype, transposed).spec().strides, 0, 0)
 
-        sides = (hidden, self.halves * inner), (inner, hidden)
+        sides = (hidden, ACTIVATIONS[self.activation].halves * inner), (inner, hidden)
         weights = [array(count, *side, transposed=self.is_linear) for side in sides]
         biases = [array(count, columns) if self.has_bias else None for _, columns in sides]
         ids = array(1, top_k, dtype="int64")
@@ -94,10 +86,8 @@ def is_path(text: str) -> bool:
 
 
 def named(text: str, args: argparse.Namespace) -> list[Experts]:
-    activation = args.activation or "swiglu"
-    halves = 2 if gate_of(activation) else 1
     return [
-        Experts(model, args.dtype, activation, halves, args.bias, args.layout[1] == "t")
+        Experts(model, args.dtype, args.activation or "swiglu", args.bias, args.layout[1] == "t")
         for model in models_named(text, "a model's folder or config.json")
     ]
 
@@ -141,9 +131,7 @@ def _experts(name: str, whole: Any, dtype: str | None) -> Experts:
     model = Model(name, hidden, _size(config, family.width), _size(config, *_EXPERTS), _size(config, *_TOP_K))
     if model.top_k > model.experts:
         raise ValueError(f"each token takes {model.top_k} experts, and there are only {model.experts}")
-    function = config.get("hidden_act")
-    if not (activation := family.gate or _GATES.get(str(function))):
-        raise ValueError(f"hidden_act is {function!r}; the known ones are {', '.join(_GATES)}")
+    activation = family.gate(config).expression
     return Experts(model, dtype or _dtype(whole, config), activation, *family[2:])
 
 

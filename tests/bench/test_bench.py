@@ -16,6 +16,7 @@ import pytest
 
 import planner
 from planner.bench import (
+    activations,
     chooser,
     dense,
     grouped,
@@ -331,7 +332,7 @@ def test_sonic_is_checked_beside_the_layer(paper, monkeypatch, step, factor, fai
 
     monkeypatch.setattr(layer, "sonic_layer", sonic)
     monkeypatch.setattr(layer, "is_usable", lambda peer: peer == "SonicMoE")
-    monkeypatch.setattr(layer._Experts, "peak_activation_bytes", lambda self, call: 0)
+    monkeypatch.setattr(layer.Experts, "peak_activation_bytes", lambda self, call: 0)
     cases = layer.LAYER.cases(Settings(models=(Model("small", 32, 16, 4, 2),), tokens=(24,)))
     assert who_fails(paper, [case for case in cases if case.name.endswith(step)]) == failed
 
@@ -366,3 +367,13 @@ def test_embeddings_pass_their_check(paper, monkeypatch):
     cases = [case for case in layer.LAYER.cases(Settings()) if "embedding" in case.name]
     results = running.run_cases(paper, cases, Settings(seconds=1e-3))
     assert [list(result.ratios) for result in results] == [["torch"]] * 4
+
+
+@pytest.mark.parametrize(("factor", "failed"), [(1, []), (1.1, ["torch.compile"] * 2)])
+def test_written_activations_are_checked(paper, monkeypatch, factor, failed):
+    monkeypatch.setitem(workloads.table(), "bias_activation_mnk", [[24, 32, 64]])
+    monkeypatch.setattr(torch, "compile", lambda function, **_: lambda *arrays: function(*arrays) * factor)
+    cases = activations.ACTIVATIONS.cases(
+        Settings("host", models=(Model("small", 32, 16, 4, 2),), tokens=(24,))
+    )
+    assert len(cases) == 4 and who_fails(paper, cases) == failed

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+import planner
 from dsl_kernels import jit
 from planner import cli
-from planner.cli import models
-from tests.support.pretended_gpu import Array, pretended_gpu
+from planner.bench.activations import clamped_swiglu
+from planner.cli import gates, models
+from tests.support.pretended_gpu import pretended_gpu
 from tests.support.pretended_layer import TOKEN_COUNTS, call_layer
 
 QWEN = {
@@ -31,7 +33,7 @@ GPT_OSS = {
 QWEN_LAYER = {"sizes": (2048, 768, 128, 8)}
 GPT_OSS_LAYER = {
     "sizes": (2880, 2880, 32, 4),
-    "activation": lambda z: Array((z.shape[0], 2880)),
+    "activation": planner.Activation(clamped_swiglu, gate="interleaved"),
     "has_bias": True,
     "is_linear": False,
 }
@@ -96,6 +98,8 @@ def test_tokens_narrow_the_set_and_training_widens_it(compile_):
         (QWEN | {"num_experts": 4}, "{}", "only 4"),
         (QWEN | {"hidden_act": None}, "{}", "hidden_act is None"),
         (QWEN | {"hidden_act": "SiLU "}, "{}", "hidden_act is 'SiLU '"),
+        (QWEN | {"model_type": "hy_v4"}, "{}", "swiglu_limit is missing"),
+        (QWEN | {"model_type": "hy_v4", "swiglu_limit": "7"}, "{}", "swiglu_limit is '7'"),
         (QWEN | {"torch_dtype": None}, "{}", "dtype is missing"),
         (QWEN | {"torch_dtype": "int8"}, "{}", "torch_dtype is 'int8'"),
         (QWEN | {"dtype": "float16"}, "{}", "dtype is 'float16' and torch_dtype is 'bfloat16'"),
@@ -135,8 +139,14 @@ def test_each_familys_config_gives_the_layer_that_the_hook_passes(tmp_path, monk
             assert (array and (array.shape, array.strides)) == (
                 None if given is None else (given.shape, given.stride())
             ), name
-        assert (callable(ours.activation) or ours.activation) == (
-            callable(options["activation"]) or options["activation"]
-        ), name
+        assert ours.activation == options["activation"], name
         seen.add(config.model_type)
     assert seen == set(models._FAMILIES)
+
+
+@pytest.mark.parametrize("name", gates._FUNCTIONS)
+def test_each_function_traces_as_that_of_transformers(name):
+    from transformers.activations import ACT2FN
+
+    theirs = ACT2FN[name]
+    assert gates.nemotron({"mlp_hidden_act": name}) == planner.Activation(lambda y: theirs(y))

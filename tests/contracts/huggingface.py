@@ -26,14 +26,14 @@ COMMON = {
     "pad_token_id": 0,
     "eos_token_id": 1,
 }
-# The configuration's class, its own settings, and the activation that we fuse.
+# The configuration's class, its own settings, and what `watch_activations` sees.
 MODELS = {
     "mixtral": ("MixtralConfig", {"num_local_experts": 4}, "swiglu"),
     "mixtral-gelu": ("MixtralConfig", {"num_local_experts": 4, "hidden_act": "gelu"}, "geglu"),
-    "mixtral-mish": ("MixtralConfig", {"num_local_experts": 4, "hidden_act": "mish"}, None),
+    "mixtral-mish": ("MixtralConfig", {"num_local_experts": 4, "hidden_act": "mish"}, "halves"),
     "qwen3": ("Qwen3MoeConfig", {"num_experts": 8, "moe_intermediate_size": 24}, "swiglu"),
     "olmoe": ("OlmoeConfig", {"num_experts": 8}, "swiglu"),
-    "gpt-oss": ("GptOssConfig", {"num_local_experts": 4, "head_dim": 16}, None),
+    "gpt-oss": ("GptOssConfig", {"num_local_experts": 4, "head_dim": 16}, "interleaved"),
 }
 
 
@@ -136,13 +136,13 @@ def assert_matches(layer, implementation="eager", arguments=None, dtype=None):
 
 
 def watch_activations(monkeypatch):
-    """A list that gains, for each call of `moe`, the fused activation or None."""
+    """A list that gains, for each call of `moe`, the fused activation's name or layout, or else None."""
     from planner.torch.huggingface import layers
 
     activations = []
 
     def watched(*arguments, activation, **biases):
-        activations.append(None if callable(activation) else activation)
+        activations.append(None if callable(activation) else str(activation).partition("(")[0])
         return planner.moe(*arguments, activation=activation, **biases)
 
     monkeypatch.setattr(layers, "moe", watched)
@@ -183,12 +183,12 @@ class TransformersContract:
     """In float32, to which several classes' eager code rounds."""
 
     @pytest.mark.parametrize("name", CLASSES)
-    def test_every_class_agrees_with_its_eager_code(self, device, name, monkeypatch):
+    def test_every_class_runs_fused_and_agrees_with_its_eager_code(self, device, name, monkeypatch):
         kind = getattr(importlib.import_module(CLASSES[name]), name.split(".")[1])
         layer = build_layer(kind, torch.float32, device)
         activations = watch_activations(monkeypatch)
         assert_matches(layer)
-        assert len(activations) == 2
+        assert len(activations) == 2 and None not in activations
 
     def test_a_norm_after_the_experts_with_slots_of_other_ranks(self, device):
         x, ids, weights = inputs(torch.float32, device)

@@ -9,6 +9,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from transformers.integrations import moe as stock
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
+import planner.torch
 from planner import UnsupportedError
 from tests.contracts.huggingface import (
     CLASSES,
@@ -35,6 +36,20 @@ class TestTransformers(TransformersContract):
 
 def test_the_search_finds_the_classes():
     assert len(CLASSES) >= 55 and {"mixtral.MixtralExperts", "gpt_oss.GptOssExperts"} <= set(CLASSES)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_batch_invariance_is_chosen_at_the_registration(compiles):
+    layer, arguments = build_layer(MixtralExperts, torch.float32), inputs(torch.float32)
+    planner.torch.register_transformers(batch_invariant=True)
+    try:
+        run = torch.compile(layer, fullgraph=True, backend="eager") if compiles else layer
+        alone = [
+            layer(*(each[token : token + 1] for each in arguments)) for token in range(len(arguments[0]))
+        ]
+        assert torch.equal(run(*arguments), torch.cat(alone))
+    finally:
+        planner.torch.register_transformers()
 
 
 def test_slots_of_other_ranks_are_dropped():

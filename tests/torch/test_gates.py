@@ -1,6 +1,7 @@
-"""A gate is fused only if that skips none of the user's code."""
+"""A gate is fused only if that skips none of the user's code, and follows every change to its layer."""
 
 import functools
+import re
 import subprocess
 import sys
 import types
@@ -11,6 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.modules import module as every_module
 from transformers.activations import ACT2FN, GELUTanh, SiLUActivation
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHExperts
 
@@ -19,7 +21,7 @@ from tests.contracts.huggingface import assert_matches, build_layer, inputs, wat
 GATED = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
 PLAIN = {
     **{"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"},
-    **{"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"},
+    **{"gelu_pytorch_tanh": "gelu_tanh", "linear": "None"},
 }
 
 
@@ -43,7 +45,7 @@ def is_fused_when_compiled(layer):
 
     compiled = torch.compile(layer, fullgraph=True, backend=record)
     assert torch.equal(compiled(*inputs()), layer(*inputs()))
-    return any(f"'{name}'" in graphs[-1] for name in (*GATED.values(), *PLAIN.values()))
+    return bool(re.search(r"'(halves|interleaved|plain|swiglu|geglu|silu|gelu\w*)[(']", graphs[-1]))
 
 
 @pytest.mark.parametrize("name", sorted(set(ACT2FN) - {"xielu"}))  # which has no float64 form
@@ -51,7 +53,8 @@ def test_every_activation_of_transformers(layer, name, monkeypatch):
     layer.act_fn = ACT2FN[name].double()
     activations = watch_activations(monkeypatch)
     assert_matches(layer, dtype=torch.float32 if name == "sqrtsoftplus" else None)
-    assert set(activations) == {(GATED if layer.has_gate else PLAIN).get(name)}
+    fused = GATED.get(name, "halves") if layer.has_gate else PLAIN.get(name, "plain")
+    assert set(activations) == {None if name == "prelu" else fused}  # which has a parameter
 
 
 # Each doubles what passes through it.
@@ -112,6 +115,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_activation_runs(layer, change, monkeypatch):
+    assert_matches(layer)
     CHANGES[change](layer, monkeypatch)
     assert_matches(layer)
 
@@ -169,10 +173,41 @@ def test_the_hubs_stock_kernel_is_fused_and_no_other(layer):
     assert_matches(layer)
 
 
-@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_pytorch_tanh"])
+@pytest.mark.parametrize("name", ["silu", "gelu_python", "gelu_pytorch_tanh"])
 def test_the_compiler_traces_the_decision(layer, name):
     layer.act_fn = ACT2FN[name]
-    assert is_fused_when_compiled(layer) == (name in (GATED if layer.has_gate else PLAIN))
+    assert is_fused_when_compiled(layer)
     torch.compiler.reset()  # by default it does not guard on hooks, whatever the implementation
     layer.act_fn.register_forward_hook(HOOKS["forward_hook"])
     assert not is_fused_when_compiled(layer)
+
+
+@pytest.mark.parametrize("dynamic", [None, False, True], ids=["eager", "static", "dynamic"])
+def test_a_changed_number_is_followed(dynamic):
+    layer, reference = build_layer(GptOssExperts), build_layer(GptOssExperts)
+    reference.config._experts_implementation = "eager"
+    run = layer if dynamic is None else torch.compile(layer, fullgraph=True, dynamic=dynamic, backend="eager")
+    for name, value in [("limit", 0.5), ("limit", 0.25), ("alpha", 3), ("limit", 0.5)]:
+        setattr(layer, name, value)
+        setattr(reference, name, value)
+        torch.testing.assert_close(run(*inputs()), reference(*inputs()))
+    assert is_fused_when_compiled(layer)
+
+
+def test_a_gate_that_cannot_be_traced_runs_and_learns(monkeypatch):
+    layer = build_layer(GptOssExperts)
+    layer.alpha = torch.nn.Parameter(torch.tensor(1.5, dtype=torch.float64))
+    activations = watch_activations(monkeypatch)
+    assert_matches(layer)
+    assert set(activations) == {None}
+
+
+def test_a_users_gate_is_called_every_time(layer):
+    calls = []
+    del layer.act_fn
+    layer.act_fn = torch.enable_grad()(
+        lambda x: calls.append(x) or x.tanh()
+    )  # The wrapper is PyTorch's code.
+    for _ in range(3):
+        layer(*inputs())
+    assert len(calls) == 3 and all(isinstance(x, torch.Tensor) for x in calls)

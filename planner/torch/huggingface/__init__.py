@@ -1,10 +1,17 @@
 """`planner.moe` as one of the implementations of transformers' expert layers."""
 
+from functools import partial
+
 from planner.model.errors import UnsupportedError
+from planner.ops.checks import expect_flag
 
 
-def register_transformers() -> None:
-    """Let transformers load a model with `experts_implementation="planner"`."""
+def register_transformers(*, batch_invariant: bool = False) -> None:
+    """Let transformers load a model with `experts_implementation="planner"`.
+
+    `batch_invariant` is `moe`'s. It holds for every model, until this is called again.
+    """
+    batch_invariant = expect_flag("batch_invariant", batch_invariant)
     try:
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
@@ -13,5 +20,6 @@ def register_transformers() -> None:
         ) from error
     from planner.torch.huggingface import layers, models
 
-    ExpertsInterface.register(models.NAME, layers.forward)
+    forward = partial(layers.forward, batch_invariant=True) if batch_invariant else layers.forward
+    ExpertsInterface.register(models.NAME, forward)
     models.guard()

@@ -101,21 +101,29 @@ def _stored_moe(
     bias_out: Any,
     activation: Any,
     is_transposed: bool,
+    batch_invariant: bool,
 ) -> Tensor:
     """Keyed on the parameters as they are stored, so that a replay makes no view of them."""
     if not is_transposed:  # stored as torch.nn.Linear stores them
         w_in, w_out = w_in.mT, w_out.mT
-    return moe(x, w_in, w_out, ids, weights, activation=activation, bias_in=bias_in, bias_out=bias_out)
+    options = {"activation": activation, "bias_in": bias_in, "bias_out": bias_out}
+    return moe(x, w_in, w_out, ids, weights, batch_invariant=batch_invariant, **options)
 
 
-def forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def forward(
+    experts: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    batch_invariant: bool = False,
+) -> Tensor:
     check_flags(experts)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     w_in, w_out = _parameter(experts, first), _parameter(experts, "down_proj")
     activation, bias_in, bias_out = activation_of(experts), None, None
     if experts.has_bias:
         bias_in, bias_out = _parameter(experts, f"{first}_bias"), _parameter(experts, "down_proj_bias")
-    layer = w_in, w_out, bias_in, bias_out, activation, bool(experts.is_transposed)
+    layer = w_in, w_out, bias_in, bias_out, activation, bool(experts.is_transposed), batch_invariant
     dtype = hidden_states.dtype
     x = (
         hidden_states
