@@ -22,7 +22,7 @@ def gelu(x: Symbol) -> Any:
 
 def gelu_tanh(x: Symbol) -> Any:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative x.
-    return x * (x * (x * x * (0.044715 * sqrt(8 / pi)) + sqrt(8 / pi))).apply("sigmoid")
+    return x * (x * (x * x).apply("fma", 0.044715 * sqrt(8 / pi), sqrt(8 / pi))).apply("sigmoid")
 
 
 def silu(x: Symbol) -> Any:

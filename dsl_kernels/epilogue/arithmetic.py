@@ -30,6 +30,11 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return ptx.compute(f"fma.rn.f{a.width}", type(a), a, b, c)
 
 
+def unfused(name: str, a: Any, b: Any) -> Any:
+    """add or sub. The compilers would fuse a product into it in some tiles only, whose bits would differ."""
+    return ptx.compute(f"{name}.rn.f{a.width}", type(a), a, b)
+
+
 def library(name: str, *arguments: Any) -> Any:
     return type(arguments[0])(getattr(cute.math, name)(*arguments))
 

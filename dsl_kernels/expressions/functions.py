@@ -71,9 +71,16 @@ def _power_slopes(y: Any, x: Any, power: Any) -> tuple[Gated, Gated]:
 _ERFC = _library("erfc", _special("erfc"), lambda y, x: _bell(x) * (-2 / sqrt(pi)))
 
 FUNCTIONS: Final[dict[str, Function]] = {
-    "add": _infix(operator.add, "+", lambda y, a, b: (1, 1)),
-    "sub": _infix(operator.sub, "-", lambda y, a, b: (1, -1)),
+    "add": Function(
+        operator.add, lambda m, a, b: m.unfused("add", a, b), "{0} + {1}", lambda y, a, b: (1, 1)
+    ),
+    "sub": Function(
+        operator.sub, lambda m, a, b: m.unfused("sub", a, b), "{0} - {1}", lambda y, a, b: (1, -1)
+    ),
     "mul": _infix(operator.mul, "*", lambda y, a, b: (b, a)),
+    "fma": Function(
+        lambda a, b, c: a * b + c, lambda m, *xs: m.fma(*xs), "{0} * {1} + {2}", lambda y, a, b, c: (b, a, 1)
+    ),
     "div": Function(np.divide, lambda m, a, b: m.divide(a, b), "{0} / {1}", lambda y, a, b: (1 / b, -y / b)),
     "neg": Function(np.negative, lambda _, x: -x, "-{0}", lambda y, x: (-1,)),
     "pow": Function(np.power, lambda m, *xs: m.library("pow", *xs), "pow({0}, {1})", _power_slopes),

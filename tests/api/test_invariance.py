@@ -1,12 +1,14 @@
 """Batch invariance on the host, and what it leaves a GPU to choose from."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 import torch
 
 import planner
+from dsl_kernels import jit
 from planner import Spec
 from planner.gpu import driver
 from planner.routing import records
@@ -112,6 +114,19 @@ def test_every_candidate_of_a_gpu_sums_in_one_order(dtype, precision, family):
         orders = {each.backend.order_of_sum(each) for plan in plans for each in plan.estimates}
         assert len(orders) == 1 and None not in orders
         assert {each.family for plan in plans for each in plan.candidates} == {family}
+
+
+def test_a_written_activation_leaves_the_compilers_no_sum_to_fuse():
+    """They fuse a product that few elements share, and how many do depends on the tile."""
+    activation = planner.Activation(lambda y, rows, columns: y + rows * 0.3 - columns * 0.7)
+    a, b, extras = (
+        Spec((16, 64), "bfloat16"),
+        Spec((64, 64), "bfloat16"),
+        (Spec((16, 1), "float32"), Spec((64,), "float32")),
+    )
+    plan = planner.plan(a, b, activation=activation, extras=extras, target="h100", batch_invariant=True)
+    used = set(re.findall(r"\b((?:add|sub|fma)[.\w]*)\.f32", jit.ptx(plan.candidate.kernels[-1])))
+    assert used == {"add.rn", "sub.rn"}
 
 
 def test_a_list_takes_one_kernel_whether_or_not_its_members_are_aligned():

@@ -108,7 +108,7 @@ def test_random_expressions_agree_with_float64_autograd(seed):
 
 def test_the_shared_test_function_uses_the_whole_table():
     used = {step.function for step in formula.ACTIVATIONS[Activation(every_function).expression].steps}
-    assert set(FUNCTIONS) - used == {"relu", "coarse_erfc"}  # The named activations have these.
+    assert set(FUNCTIONS) - used == {"relu", "coarse_erfc", "fma"}  # The named activations have these.
 
 
 def test_cupys_functions_are_numpys():
