@@ -129,6 +129,16 @@ def test_a_written_activation_leaves_the_compilers_no_sum_to_fuse():
     assert used == {"add.rn", "sub.rn"}
 
 
+def test_an_interleaved_gate_has_one_family_too():
+    options = {
+        "activation": planner.Activation(lambda gate, up: gate * up, gate="interleaved"),
+        "target": "h100",
+    }
+    b = Spec((256, 256), "bfloat16")
+    plans = [planner.plan(Spec((m, 256), "bfloat16"), b, batch_invariant=True, **options) for m in (1, 4096)]
+    assert len({each.family for plan in plans for each in plan.candidates}) == 1
+
+
 def test_a_list_takes_one_kernel_whether_or_not_its_members_are_aligned():
     for pitch in (64, 65):
         a, b = Spec((9, 64), "float16", (pitch, 1)), Spec((64, 64), "float16")
