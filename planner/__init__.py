@@ -22,6 +22,7 @@ __all__ = [
     "Spec",
     "UnsupportedError",
     "WorkspaceError",
+    "accelerate",
     "einsum",
     "embedding",
     "embedding_backward",
@@ -41,6 +42,7 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from planner import jagged
     from planner import torch as torch
+    from planner.accelerating import accelerate
     from planner.api.contractions import einsum, tensordot
     from planner.api.layers import embedding, embedding_backward, embedding_bag, embedding_bag_backward, moe
 else:
@@ -51,6 +53,10 @@ else:
             import planner.jagged
         elif name == "torch":
             import planner.torch
+        elif name == "accelerate":
+            import planner.accelerating
+
+            globals()[name] = planner.accelerating.accelerate
         elif name in ("einsum", "tensordot"):
             import planner.api.contractions
 

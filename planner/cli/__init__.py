@@ -14,14 +14,14 @@ from planner.model.errors import PlannerError
 
 
 def make_parser() -> argparse.ArgumentParser:
-    from planner.cli import bench, cache, compile, demo, explain, info, tune  # slow enough to meet a Ctrl-C
+    from planner.cli import bench, cache, compile, demo, explain, info, run, tune  # slow enough for a Ctrl-C
 
     parser = argparse.ArgumentParser(
         prog="gemm-planner", description="Matrix products on NVIDIA GPUs, by the fastest accurate route."
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="log each kernel that is compiled")
     subparsers = parser.add_subparsers(title="commands", metavar="command", required=True)
-    for command in (demo, explain, compile, tune, cache, info, bench):
+    for command in (demo, run, explain, compile, tune, cache, info, bench):
         command.register(subparsers)
     return parser
 

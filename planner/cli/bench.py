@@ -11,7 +11,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
-from planner.bench import activations, chooser, dense, grouped, jagged, layer, overhead, ozaki, programs
+from planner.bench import (
+    accelerated,
+    activations,
+    chooser,
+    dense,
+    grouped,
+    jagged,
+    layer,
+    overhead,
+    ozaki,
+    programs,
+)
 from planner.bench.cases import Model, Settings, Suite
 from planner.bench.workloads import models, models_named
 from planner.cli import outputs
@@ -40,6 +51,7 @@ SUITES = {
     "jagged": jagged.JAGGED,
     "chooser": chooser.CHOOSER,
     "programs": programs.PROGRAMS,
+    "accelerate": accelerated.ACCELERATE,
     "overhead": overhead.OVERHEAD,
 }
 

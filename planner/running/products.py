@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # It loads the compiler's cache, which is too slow for `impor
     from planner.running.replays import Repeats
 
 REPEATS: Bounded["Repeats"] = Bounded(2048)  # of the layers' calls, which hold these dispatchers' runners
+VERDICTS: Bounded[Any] = Bounded(1024)  # of `accelerate()`, on other libraries' calls
 
 
 @lru_cache(maxsize=64)
@@ -25,6 +26,7 @@ def choose_afresh() -> None:
     """After tuning."""
     dispatcher_for.cache_clear()
     REPEATS.clear()
+    VERDICTS.clear()
     placement.winner_at_edge.cache_clear()
 
 

@@ -56,7 +56,11 @@ def test_the_table_has_every_public_function():
             case.call(*tensors_of(name))
     finally:
         sys.setprofile(None)
-    public = {*planner.__all__, *planner.jagged.__all__, "grouped_mm"} - {"jagged", "synchronize"}
+    public = {*planner.__all__, *planner.jagged.__all__, "grouped_mm"} - {
+        "accelerate",
+        "jagged",
+        "synchronize",
+    }
     assert {name for name in public if name.islower()} <= called
 
 

@@ -82,7 +82,11 @@ class Tagged(np.ndarray):
 def test_every_public_function_is_in_the_table():
     functions = [getattr(module, name) for module in (planner, jagged) for name in module.__all__]
     taking_arrays = {f for f in functions if getattr(getattr(f, "__code__", None), "co_varnames", ())}
-    assert {function.__name__ for function in taking_arrays - set(CALLS)} <= {"synchronize", "einsum"}
+    assert {function.__name__ for function in taking_arrays - set(CALLS)} <= {
+        "accelerate",
+        "synchronize",
+        "einsum",
+    }
 
 
 @pytest.mark.parametrize("kind", [np.ma.MaskedArray, np.matrix, Metres], ids=lambda kind: kind.__name__)
