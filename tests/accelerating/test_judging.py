@@ -4,6 +4,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 import planner
 from dsl_kernels import jit, resources
@@ -13,6 +14,7 @@ from planner.gpu import driver
 from planner.running.plans import Plan
 from tests.support.accelerated import reasons
 from tests.support.pretended_gpu import Array, pretended_gpu
+from tests.support.pretended_tensors import pretended_tensors
 
 
 @pytest.fixture
@@ -107,3 +109,15 @@ def test_a_gpu_with_slow_float64_gains_at_smaller_sizes(ran, monkeypatch):
     gpu = driver.facts(0)
     monkeypatch.setattr(driver, "facts", lambda index: replace(gpu, rates=gpu.rates._replace(float64=1e12)))
     assert why(square(1024, "float64"), calls=20) == "ours"
+
+
+def test_a_large_layer_reaches_our_kernel_from_pytorchs_own_call(monkeypatch):
+    monkeypatch.setattr(referee.now, "gpu", None)
+    monkeypatch.setattr(resources, "chosen", lambda: 0)
+    monkeypatch.setattr(referee, "_PLANNING_SECONDS", 0)
+    monkeypatch.setattr(referee, "_library_seconds", lambda *given: 1.0)
+    x, w, bias = (torch.empty(shape, dtype=torch.bfloat16) for shape in [(2, 4096, 4096), (4096, 4096), 4096])
+    with pretended_tensors() as (_, launched), planner.accelerate() as acceleration:
+        y = torch.nn.functional.linear(x, w, bias)
+    assert acceleration.report().rows == (("F.linear", 1, True, "cutlass, bfloat16"),)
+    assert y.shape == x.shape and len(launched) == 1
