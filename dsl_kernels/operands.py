@@ -71,6 +71,7 @@ _RARE: Final = tuple(
     Row(f"{matrix.name}_{part}", matrix.axes, "part", _scaling) for matrix in _USUAL[:2] for part in PARTS
 )
 RARE: Final = tuple(row.name for row in _RARE)
+ARRAYS_OF: Final = {name: (name, *(f"{name}_{part}" for part in PARTS)) for name in "ab"}
 
 ROWS: Final = (*_USUAL, *_RARE)
 ROW: Final = {row.name: row for row in ROWS}

@@ -3,6 +3,7 @@
 import typing as _typing
 
 from planner.api.products import grouped_matmul, matmul, plan, plan_grouped, prepare
+from planner.api.quantized import Quantized, quantize
 from planner.backends.ozaki.options import Ozaki
 from planner.gpu.faults import synchronize
 from planner.model.errors import InvalidProblemError, PlannerError, UnsupportedError, WorkspaceError
@@ -19,6 +20,7 @@ __all__ = [
     "Ozaki",
     "Plan",
     "PlannerError",
+    "Quantized",
     "Spec",
     "UnsupportedError",
     "WorkspaceError",
@@ -35,6 +37,7 @@ __all__ = [
     "plan",
     "plan_grouped",
     "prepare",
+    "quantize",
     "synchronize",
     "tensordot",
 ]

@@ -1,11 +1,15 @@
 """How a quantised operand's arrays are to be read. Does not import the DSL."""
 
-from collections.abc import Sequence
-from typing import Final, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import pairwise
+from operator import add
+from typing import Any, Final, NamedTuple
 
 WHOLE: Final = 2**31 - 1  # A block's extent that covers any axis.
 POWER_OF_TWO: Final = "float8_e8m0fnu"  # A scale byte s is 2^(s - 127), and 255 is NaN.
 E2M1: Final = "float4_e2m1fn"
+E2M1_SIZES: Final = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # By a code's low bits. Bit 3 is the sign.
 
 
 class Code(NamedTuple):
@@ -24,6 +28,12 @@ CODES: Final = {
     "int4": Code(4, 3, 7),
     "uint4": Code(4, 4, 7, 8),
 }
+
+
+def nearest_e2m1(size: Any, integer: Callable[[Any], Any]) -> Any:
+    """The code for a magnitude, in NumPy or the DSL. A tie goes to the even code."""
+    middles = enumerate((low + high) / 2 for low, high in pairwise(E2M1_SIZES))
+    return reduce(add, [integer(size >= middle if below % 2 else size > middle) for below, middle in middles])
 
 
 class Format(NamedTuple):

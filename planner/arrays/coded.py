@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 import numpy as np
 
+from dsl_kernels.elements import FP8
+from dsl_kernels.operands import PARTS
 from dsl_kernels.quantized.formats import Format
 from planner.model.errors import InvalidProblemError
-from planner.model.layouts import Spec
+from planner.model.layouts import Spec, numpy_dtype
 
 _Self = TypeVar("_Self", bound="Coded")
+PART_NAMES: Final = ("values", *PARTS)
+
+
+def retyped(array: Any, dtype: str) -> Any:
+    """The same memory as items of another type. CuPy has no fp8, so there those stay bytes."""
+    if isinstance(array, Spec):
+        return Spec(array.shape, dtype, array.strides)
+    if hasattr(array, "stride"):
+        return array.view(getattr(sys.modules["torch"], dtype))
+    return array if dtype in FP8 and not isinstance(array, np.ndarray) else array.view(numpy_dtype(dtype))
 
 
 def viewed(array: Any, view: Callable[[Any], Any]) -> Any:
@@ -28,8 +41,11 @@ class Coded:
     `dtype` is that of the values, or inside a call the type that the operand stands in for.
     """
 
+    __array_ufunc__ = None  # NumPy would take it for a sequence of objects.
+
     def __init__(self, arrays: tuple[Any, ...], format: Format, dtype: Any = None) -> None:
-        self.arrays, self.format, self.dtype = arrays, format, format.dtype if dtype is None else dtype
+        self.arrays, self.format = arrays, format
+        self.dtype: Any = format.dtype if dtype is None else dtype
 
     @classmethod
     def _of(cls: type[_Self], arrays: tuple[Any, ...], format: Format, dtype: Any = None) -> _Self:
@@ -48,6 +64,13 @@ class Coded:
     @property
     def ndim(self) -> int:
         return len(self.arrays[0].shape)
+
+    @property
+    def is_column_major(self) -> bool:
+        """Whether the values are packed down the columns, or else lie closer together that way."""
+        values = self.arrays[0]
+        *_, row, column = values.stride() if hasattr(values, "stride") else values.strides
+        return self.format.packed == -2 if self.format.packed else bool(0 < abs(row) < abs(column))
 
     @property
     def mT(self: _Self) -> _Self:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dsl_kernels.formula import gate_of
 from dsl_kernels.operands import EXTRAS
+from planner.arrays.coded import standing_for
 from planner.autograd.activations import (
     NO_EXTRAS,
     activation_gradients,
@@ -23,6 +24,7 @@ from planner.autograd.epilogue_layout import summed_to
 from planner.autograd.float16 import narrow, roomy_type
 from planner.autograd.glue import autocast, call, is_column_major, keep_wanted, needs_gradient
 from planner.autograd.operators import Operator, is_in_memory, replayed_operator
+from planner.autograd.quantized import taking_quantized
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.ops import ahead, experts
 from planner.ops.adoption import adopt, rows_of
@@ -57,6 +59,7 @@ def _layer(
 ) -> list[Tensor]:
     tensors = [named[name] for name in EXTRAS]
     extras = joined_extras(tensors, numbers)
+    w_in, w_out = standing_for(w_in, x.dtype), standing_for(w_out, x.dtype)
     check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out, extras)
     _require_beside(x, tensors)
     if dtype_of(expert_weights) not in ROW_TYPES:
@@ -66,20 +69,20 @@ def _layer(
     )
     routing, roomy = _moe_route(expert_ids, w_in.shape[0]), roomy_type(x.dtype)
     if callable(activation):
-        before = _moe_expand(x, w_in, bias_in, None, x.dtype, invariant, *routing, *NO_EXTRAS)
+        before = _any_expand(x, w_in, bias_in, None, x.dtype, invariant, *routing, *NO_EXTRAS)
         z = activation(before)
         check_activated(z, before, w_out)
         z = z if z.dtype == x.dtype else z.to(roomy)
     elif needs_gradient((x, w_in, bias_in, *tensors)):
-        z = _moe_expand(x, w_in, bias_in, None, roomy, invariant, *routing, *NO_EXTRAS)
+        z = _any_expand(x, w_in, bias_in, None, roomy, invariant, *routing, *NO_EXTRAS)
         return [
-            _moe_contract(
+            _any_contract(
                 z, w_out, bias_out, expert_weights, activation, invariant, *routing, *tensors, numbers
             )
         ]
     else:
-        z = _moe_expand(x, w_in, bias_in, activation, roomy, invariant, *routing, *tensors, numbers)
-    return [_moe_contract(z, w_out, bias_out, expert_weights, None, invariant, *routing, *NO_EXTRAS)]
+        z = _any_expand(x, w_in, bias_in, activation, roomy, invariant, *routing, *tensors, numbers)
+    return [_any_contract(z, w_out, bias_out, expert_weights, None, invariant, *routing, *NO_EXTRAS)]
 
 
 def _require_beside(x: Tensor, extras: list[Tensor | None]) -> None:
@@ -375,3 +378,5 @@ def _differentiate_contraction(ctx: Any, saved: Any, grad: Tensor, wanted: Any) 
 _moe_contract.gradient(_save_contraction, _differentiate_contraction)
 _moe_contract.flops(lambda inputs: _flops(inputs.z, inputs.w_out))
 _moe_contract_backward.flops(lambda inputs: (1 + inputs.wanted[1]) * _flops(inputs.z, inputs.w_out))
+
+_any_expand, _any_contract = taking_quantized(_moe_expand, "w_in"), taking_quantized(_moe_contract, "w_out")

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from dsl_kernels.operands import PARTS
+from planner.arrays.coded import Coded
 from planner.arrays.modes import refuse_transforms
 from planner.arrays.numpy_library import require_plain
 from planner.arrays.torch_library import address_of
@@ -33,6 +35,8 @@ def call(
     """
     named = admit(tensors, out)
     if any(is_distributed(tensor) for _, tensor in named):
+        if any(isinstance(value, Coded) for value in tensors.values()):
+            raise UnsupportedError("a Quantized cannot hold or meet a DTensor; pass each rank's to_local()")
         from planner.autograd import distributed
 
         results = distributed.on_shards(compute, tensors, out, axes())
@@ -41,6 +45,15 @@ def call(
     if out is not None:
         expect("out", out, (dtype_of(results[0]),), results[0].shape)
     return results
+
+
+def _parts_of(name: str, operand: Coded) -> dict[str, Any]:
+    if needs_gradient(operand.arrays):
+        raise UnsupportedError(
+            f"{name} is quantised, so no gradient reaches it, and one of its tensors requires one; detach "
+            "that, or call under torch.no_grad()"
+        )
+    return dict(zip([name, *[f"{name}.{part}" for part in PARTS]], operand.arrays, strict=True))
 
 
 def admit(tensors: dict[str, Any], out: Any) -> list[tuple[str, Any]]:
@@ -52,6 +65,8 @@ def admit(tensors: dict[str, Any], out: Any) -> list[tuple[str, Any]]:
         if is_eager and is_plain(value):
             address_of(value, name)
             continue
+        if isinstance(value, Coded) and name in ("a", "b", "q", "w_in", "w_out"):
+            return admit({**tensors, **_parts_of(name, value)}, out)
         if not isinstance(value, Tensor):
             raise InvalidProblemError(
                 f"{name} is a {type(value).__name__}; beside PyTorch tensors, give one too"

@@ -50,6 +50,8 @@ class Operator:
         self._packets = [getattr(torch.ops.planner, each) for each in tags]
         self._usual, self._with_host_data = self._packets[0].default, self._packets[-1].default
         parsed = self._usual._schema
+        self.name, self.body, self.reads_host = name, function, reads_host
+        self.schema = str(parsed).removeprefix(parsed.name)
         self.Inputs = cast(Any, namedtuple)("Inputs", [argument.name for argument in parsed.arguments])
         kinds = [str(argument.type) for argument in parsed.arguments]
         self._may_be_on_host = [at for at, kind in enumerate(kinds) if reads_host and kind in _ONE_TENSOR]
@@ -91,10 +93,12 @@ class Operator:
             require_one_device(list(self._tensors(arguments)))
             return rule(self.Inputs(*arguments))
 
+        self.fake_rule = rule
         for definition in self._definitions:
             definition.register_fake(kernel)
 
     def flops(self, rule: Callable[[Any], int]) -> None:
+        self.flop_rule = rule
         register_flop_formula(self._packets, get_raw=True)(lambda *given, **_: rule(self.Inputs(*given)))
 
     def gradient(self, save: Callable[..., None], differentiate: Callable[..., dict[str, Any]]) -> None:
@@ -124,6 +128,7 @@ class Operator:
                 ]
             )
 
+        self.save, self.differentiate = save, differentiate
         self.eager.save, self.eager.differentiate = save, gradients_of
         for definition in self._definitions:
             definition.register_autograd(backward, setup_context=setup)

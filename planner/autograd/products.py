@@ -12,14 +12,16 @@ from dsl_kernels.elements import ELEMENTS
 from dsl_kernels.formula import SELECTING, gate_of
 from dsl_kernels.operands import ADDENDS, EXTRAS, FACTORS, ROW, SCALES, TERMS
 from planner.arrays import get_torch, hold
+from planner.arrays.coded import Coded, standing_for
 from planner.arrays.modes import needs_torch
 from planner.arrays.operations import promoted
 from planner.autograd.activations import NO_EXTRAS, split_extras
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.glue import as_tensor, autocast, call, needs_gradient, snapshot
 from planner.autograd.product_operator import encode_backend, product, require_gradient_type
+from planner.autograd.quantized import taking_quantized
 from planner.backends.ozaki.options import Ozaki
-from planner.checking.calls import Arguments, Options, flattened, members_of, require_side
+from planner.checking.calls import Arguments, Options, flattened, members_of, refuse_quantized, require_side
 from planner.checking.validation import check_options
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError, PlannerError, UnsupportedError
@@ -27,6 +29,8 @@ from planner.model.layouts import dtype_name
 from planner.routing.steering import Candidate
 from planner.running.prepared import Prepared
 from planner.running.products import dispatcher_for
+
+_any_product = taking_quantized(product, "a", "b")
 
 
 def run(arguments: tuple[Any, ...], options: tuple[Any, ...], stream: Any) -> Any:
@@ -137,6 +141,8 @@ def _check_members(members: list[Arguments]) -> None:
     """What makes a list wrong though each of its products is right."""
     for name in ("a", "b", "out", *TERMS):
         given = [snapshot(member.named().get(name)) for member in members]
+        for value in given:
+            refuse_quantized(name, value)
         tensors = [value for value in given if isinstance(value, Tensor)]
         if name in ("a", "b") and any(tensor.ndim != 2 for tensor in tensors):
             raise InvalidProblemError(f"{name} has an entry that is not 2-D; a list holds 2-D matrices")
@@ -152,13 +158,14 @@ def _run_on(stream: Any, arguments: Arguments, options: Options) -> Any:
         raise UnsupportedError(
             "stream was given under torch.compile, which chooses streams itself; leave it out"
         )
-    operands = [x for side in arguments[:2] for x in (side if isinstance(side, (list, tuple)) else [side])]
+    unpacked = arguments.unpacked()
+    operands = [x for side in unpacked[:2] for x in (side if isinstance(side, (list, tuple)) else [side])]
     device = next((operand.get_device() for operand in operands if isinstance(operand, Tensor)), -1)
     if device < 0:
         driver.wait_on_host(driver.stream_handle(stream))
     with get_torch().on_stream(device, driver.stream_handle(stream)):
         result = run(arguments, options, None)
-    hold(flattened(arguments.named().values(), is_list=True), device, stream)
+    hold(flattened(unpacked.named().values(), is_list=True), device, stream)
     return result
 
 
@@ -186,7 +193,11 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
             raise InvalidProblemError(f"{name} is None; give a tensor")
 
     def compute(a: Tensor, b: Tensor, beta: Any, offsets: Any, **terms: Any) -> list[Tensor]:
-        settings = _settings(options, a.dtype, out, needs_gradient((a, b, beta, *terms.values())))
+        keeps = needs_gradient((a, b, beta, *terms.values()))
+        if isinstance(a, Coded) or isinstance(b, Coded):  # The backward pass works out what is not kept.
+            dtype = a.dtype if isinstance(a, Tensor) else b.dtype if isinstance(b, Tensor) else torch.bfloat16
+            a, b, keeps = standing_for(a, dtype), standing_for(b, dtype), False
+        settings = _settings(options, a.dtype, out, keeps)
         scale = 1.0
         for name in FACTORS:
             scale = scale * numbers[name]
@@ -199,7 +210,7 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
             *[terms[name] for name in EXTRAS],
             extra_numbers,
         )
-        return [product(*arrays, ends is not None, scale, numbers["beta"], *settings)[0]]
+        return [_any_product(*arrays, ends is not None, scale, numbers["beta"], *settings)[0]]
 
     return call(compute, tensors, out, partial(_axes, tensors, out, options))[0]
 

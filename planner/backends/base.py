@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from math import gcd
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from dsl_kernels.operands import SLOTS
+from dsl_kernels.elements import ELEMENTS
+from dsl_kernels.operands import ARRAYS_OF, SLOTS
+from dsl_kernels.quantized.formats import CODES, POWER_OF_TWO
 from planner.model.devices import Device
 from planner.model.integers import round_up
 from planner.model.problem import Form, Operand, Problem
@@ -46,7 +48,9 @@ class Guarantee:
 def native_guarantee(problem: Problem, accumulate: str | None = None) -> Guarantee:
     """The guarantee of an ordinary product that sums in `accumulate` (by default, the narrowest allowed)."""
     accumulate = accumulate or problem.accumulator
-    multiply = " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
+    multiply = (
+        accumulate if problem.formats else " x ".join(dict.fromkeys((problem.a.dtype, problem.b.dtype)))
+    )
     if problem.accumulator == "int32":
         return Guarantee(multiply, accumulate, "exact")
     if problem.precision == "tf32":
@@ -55,6 +59,25 @@ def native_guarantee(problem: Problem, accumulate: str | None = None) -> Guarant
     unit = "2^-53" if problem.accumulator in ("float64", "complex128") else "2^-23"
     terms = "2 (K + 2)" if problem.accumulator.startswith("complex") else "K"
     return Guarantee(multiply, accumulate, f"|error| <= {terms} u (|A||B|), u = {unit}")
+
+
+def with_expansion(guarantee: Guarantee, problem: Problem, dtype: str) -> Guarantee:
+    """That of a product whose quantised operands are first worked out, and rounded to `dtype`."""
+
+    def is_rounded(name: str) -> bool:
+        if (format := problem.format_of(name)) is None:
+            return False
+        scale_digits = 0 if format.scale_dtype == POWER_OF_TWO else ELEMENTS[format.scale_dtype].digits
+        has_more = (
+            format.zero_point or format.tensor_scale != 1 or any(problem[x] for x in ARRAYS_OF[name][2:])
+        )
+        return bool(has_more) or CODES[format.dtype].digits + scale_digits > ELEMENTS[dtype].digits
+
+    if not (rounded := sum(map(is_rounded, "ab"))):
+        return guarantee
+    # Each step of an element's formula rounds, as does a number that stands for an array.
+    share = {"bfloat16": "(2^-8 + 2^-21)", "float32": f"2^{rounded - 22}", "float64": "2^-50"}[dtype]
+    return replace(guarantee, bound=f"{guarantee.bound}, plus {share} (|A||B|) from expanding")
 
 
 @dataclass(frozen=True, slots=True)

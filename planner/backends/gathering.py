@@ -7,7 +7,7 @@ from math import gcd
 from typing import Any
 
 from dsl_kernels import jit
-from dsl_kernels.operands import IN_FORMULA, SLOT, A
+from dsl_kernels.operands import IN_FORMULA, RARE, SLOT, A
 from dsl_kernels.rows import specs
 from planner.backends.base import WORKSPACE_ALIGNMENT, Candidate, Runner
 from planner.model.devices import Device
@@ -36,7 +36,7 @@ class GatherFirst:
     best: Callable[[Problem, Device], Candidate]
 
     name = "gather"
-    operands = IN_FORMULA | {"index"}
+    operands = IN_FORMULA | {"index", *RARE}
     reads_offsets_on_host = False
 
     def refusal(self, problem: Problem, device: Device) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,17 @@ import numpy as np
 from dsl_kernels import formula
 from dsl_kernels.elements import ELEMENTS, INTEGER_RANGE
 from dsl_kernels.expressions.functions import Function
-from dsl_kernels.operands import EXTRAS, IN_FORMULA, ROW, SLOT, address_as_number
-from planner.backends import cost
-from planner.backends.base import NAME_A_TYPE, Candidate, Runner, native_guarantee, over_members
+from dsl_kernels.operands import ARRAYS_OF, EXTRAS, IN_FORMULA, RARE, ROW, SLOT, address_as_number
+from dsl_kernels.quantized.formats import Format
+from planner.backends import cost, host_coding
+from planner.backends.base import (
+    NAME_A_TYPE,
+    Candidate,
+    Runner,
+    native_guarantee,
+    over_members,
+    with_expansion,
+)
 from planner.model.devices import Device
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, numpy_dtype
@@ -146,14 +155,47 @@ def _single_rows(views: _Views, wide: str) -> Iterator[_Views]:
             yield row | {"a": np.array(row["a"], wide, order="C")}
 
 
+@dataclass(frozen=True)
+class _Quantized:
+    """Stands for a stack of matrices, each of which is expanded when its group is cut out."""
+
+    arrays: list[Any]
+    format: Format
+    dtype: str
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._with(index[0]).expanded()[index[1:]]
+
+    def _with(self, index: Any) -> _Quantized:
+        return _Quantized([None if x is None else x[index] for x in self.arrays], self.format, self.dtype)
+
+    def expanded(self) -> np.ndarray:
+        """What is broadcast is worked out once."""
+        steps = zip(*(x.strides[:-2] for x in self.arrays if x is not None), strict=True)
+        distinct = self._with(tuple(slice(None) if any(each) else slice(1) for each in steps)).arrays
+        out = np.empty(self.format.elements(distinct[0].shape), self.dtype)
+        host_coding.expand(distinct, self.format, out, convert)
+        return np.broadcast_to(out, self.format.elements(self.arrays[0].shape))
+
+
 def _views(problem: Problem, addresses: Sequence[int]) -> _Views:
     """Every operand has the whole batch axes, or the group axis."""
     stack = problem.batch if problem.form is Form.DENSE else (problem.groups,)
     layouts = {name: problem.layout_of(name) for name in problem.present}
-    return {
+    views: dict[str, Any] = {
         name: layout._replace(shape=(*stack, *layout.shape[-2:])).view(addresses[SLOT[name]])
         for name, layout in layouts.items()
     }
+    for name, format in zip("ab", problem.formats, strict=False):
+        if format:
+            operand = _Quantized(
+                [views.pop(each, None) for each in ARRAYS_OF[name]], format, problem.accumulator
+            )
+            is_by_group = problem.form is not Form.DENSE and any(
+                x.strides[0] for x in operand.arrays if x is not None
+            )
+            views[name] = operand if is_by_group else operand.expanded()
+    return views
 
 
 def _groups(problem: Problem, views: _Views, bounds: np.ndarray) -> Iterator[_Views]:
@@ -204,7 +246,7 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
 
 class HostBackend:
     name = "host"
-    operands = IN_FORMULA
+    operands = IN_FORMULA | frozenset(RARE)
     reads_offsets_on_host = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -213,7 +255,8 @@ class HostBackend:
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         seconds = cost.HOST_CALL_SECONDS * problem.groups + cost.roofline_seconds(problem, device)
         accumulate = "int64" if problem.accumulator == "int32" else None
-        return [Candidate(self, problem, device, "numpy", seconds, native_guarantee(problem, accumulate))]
+        guarantee = with_expansion(native_guarantee(problem, accumulate), problem, problem.accumulator)
+        return [Candidate(self, problem, device, "numpy", seconds, guarantee)]
 
     def kernels(self, candidate: Candidate) -> list[Any]:
         return []

@@ -11,13 +11,13 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from dsl_kernels.operands import (
+    ARRAYS_OF,
     BETA,
     EXTRAS,
     FACTORS,
     MAY_BE_NUMBERS,
     OPERANDS,
     OUT,
-    PARTS,
     RARE,
     ROW,
     SLOT,
@@ -85,8 +85,8 @@ class Arguments(NamedTuple):
         values = {}
         for name, operand in zip("ab", self, strict=False):
             if isinstance(operand, Coded):
-                values[name], *parts = operand.arrays
-                terms |= {f"{name}_{part}": array for part, array in zip(PARTS, parts, strict=True)}
+                terms |= zip(ARRAYS_OF[name], operand.arrays, strict=True)
+                values[name] = terms.pop(name)
         return self._replace(terms=terms | self.terms, **values)
 
 

@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, cast
 
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
+from planner.arrays.coded import Coded
 from planner.arrays.modes import is_tensor
 from planner.arrays.stand_ins import Recording
 from planner.checking.calls import place
@@ -38,7 +39,9 @@ def adopt(**given: Array) -> list[Any]:
     first = next(iter(given))
     adopted: list[Any] = []
     for name, array in given.items():
-        if array is not None or name == first:
+        if name in ("w_in", "w_out") and isinstance(array, Coded):  # The products read it as it is.
+            adopt(**{first: adopted[1], name: array.arrays[0]})
+        elif array is not None or name == first:
             array = arrays.adopt(array, name, into)
             library = arrays.library_of(array, name)
             rows = _rows_on(library, library.describe(array, name).device)

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 from dsl_kernels import jit, resources
 from dsl_kernels.operands import OUT
 from planner.arrays import Description, Library
+from planner.arrays.coded import Coded
 from planner.arrays.modes import is_tensor
 from planner.arrays.stand_ins import StandIn
 from planner.checking import calls
@@ -52,7 +53,7 @@ def build_once(
     extras: Sequence[Any] = (),
 ) -> None:
     """Build the kernels for every token count, if this is the first layer of its kind on a GPU."""
-    if type(rows) is not DeviceRows:
+    if type(rows) is not DeviceRows or Coded in (type(arrays[1]), type(arrays[2])):
         return
     x, w_in, w_out, ids, weights, bias_in, bias_out = arrays
     key = (

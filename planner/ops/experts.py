@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from dsl_kernels.operands import EXTRAS
 from planner.arrays import HOST_INDEX
+from planner.arrays.coded import standing_for
 from planner.checking.calls import as_number
 from planner.ops import ahead, few
 from planner.ops.adoption import adopt
@@ -33,6 +34,7 @@ def layer(arrays: dict[str, Array], activation: Any, named: dict[str, Any], batc
     rows, x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out, *adopted = adopt(**arrays, **held)
     rows = rows.invariant_if(batch_invariant)
     extras = tuple([numbers[at] if array is None else array for at, array in enumerate(adopted)])
+    w_in, w_out = standing_for(w_in, x.dtype), standing_for(w_out, x.dtype)
     check_experts(x, w_in, w_out, expert_ids, expert_weights, activation, bias_in, bias_out, extras)
     if dtype_of(expert_weights) not in ROW_TYPES:
         expert_weights = rows.cast(expert_weights, "float32")

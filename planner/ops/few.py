@@ -14,6 +14,7 @@ from dsl_kernels.few_tokens.specs import (
 )
 from dsl_kernels.rows.specs import Indices, Matrix
 from planner.arrays import Description
+from planner.arrays.coded import Coded
 from planner.ops.checks import NO_PADDING, dtype_of
 from planner.ops.device_rows import DeviceRows
 from planner.ops.rows import Array
@@ -41,6 +42,7 @@ def serves(rows: DeviceRows, x: Array, w_in: Array, w_out: Array, expert_ids: Ar
     return (
         dtype in TYPES
         and not rows.batch_invariant  # These kernels sum in an order of their own.
+        and not (isinstance(w_in, Coded) or isinstance(w_out, Coded))
         and is_faster(tokens, top_k, experts, expert_bytes, rows.facts.bandwidth)
         and 0 < inner <= MOST_COLUMNS
         and 0 < hidden <= MOST_COLUMNS

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 from planner.arrays import HOST_INDEX, NUMPY
 from planner.backends import cost
@@ -70,7 +70,8 @@ def _reworded(
     """The host's refusals, with `absent` as the reason where a GPU would make a difference."""
     by_name = {backend.name: backend for backend in backends}
     for name, reason in host.refusals:
-        regardless = by_name[name].refusal(checked.problem, devices.TARGETS["h100"]) == reason
+        problem, gpu = checked.problem, devices.TARGETS["h100"]
+        regardless = not problem.formats and by_name[name].refusal(problem, gpu) == reason
         yield name, reason if regardless else absent
 
 
@@ -135,11 +136,13 @@ def tuned_choice(
 
 
 def _allowed(problem: Problem, backends: Sequence[Backend], backend: Any) -> Sequence[Backend]:
+    from planner.backends.expanding import expanding
     from planner.backends.gathering import GatherFirst
 
+    allowed = tuple(map(expanding, cast(Any, backends))) if problem.formats else backends
     if not problem["index"]:
-        return backends
-    return (*backends, GatherFirst(lambda plain, gpu: _winner(plain, gpu, backends, backend)))
+        return allowed
+    return (*allowed, GatherFirst(lambda plain, gpu: _winner(plain, gpu, backends, backend)))
 
 
 def has_tuning() -> bool:

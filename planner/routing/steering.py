@@ -31,6 +31,9 @@ class Candidate:
 
 def record_of(candidate: base.Candidate, backend: Any) -> Candidate:
     """`backend` is the plan's argument."""
+    from planner.backends.expanding import multiplying  # too slow for `import planner`
+
+    candidate = replace(multiplying(candidate), seconds=candidate.seconds)
     runs = candidate.backend.inner if isinstance(candidate.backend, _Pinned) else candidate.backend
     parent = backend.parent if isinstance(backend, Candidate) else backend
     if parent == "auto" and chooser.backends_for(runs.name) == (runs,):  # Only auto's Ozaki can go native.

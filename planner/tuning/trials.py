@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from planner import arrays
 from planner.backends.base import Candidate
+from planner.backends.expanding import multiplying
 from planner.gpu import driver
 from planner.gpu.timing import Timer
 from planner.model import devices
@@ -41,7 +42,8 @@ def tuned(choice: Choice, backend: Any, index: int | None) -> Choice:
     _refuse_capture(index)
     if len(candidates) == 1:
         return choice
-    record = records.record_of(problem, device, backend, headline(problem), _timings(candidates, index))
+    timings = _timings([*map(multiplying, candidates)], index)  # Expanding takes as long before each.
+    record = records.record_of(problem, device, backend, headline(problem), timings)
     records.save(record)
     return records.led_by(choice, record.timings[0])
 

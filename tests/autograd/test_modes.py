@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
 PLANS = {"plan", "plan's call", "grouped plan"}
 NEED_MEMORY = {*PLANS, "prepare"}
 NEED_VALUES = {*NEED_MEMORY, "jagged of unknown size"}
+CLOSE_OVER = {"prepared operand", "quantised operand", "moe with a quantised weight"}  # ordinary tensors
 TRACEABLE = [name for name in CASES if name not in NEED_VALUES]
 DIFFERENTIABLE = [name for name, case in CASES.items() if case.differentiable]
 
@@ -128,6 +129,8 @@ FLOPS = {
     "ragged rows": (660, 4 * 660),
     "ragged sum": (528, 3 * 528),
     "list": (780, 3 * 780),
+    "quantised operand": (440, 2 * 440),
+    "moe with a quantised weight": (1760 + 880, 3 * 1760 + 2 * 880),
     "prepared operand": (660, 2 * 660),
     "jagged block_products": (2 * 29 * 5, 6 * 29 * 5),
     "jagged apply_blocks": (2 * 29 * 6, 6 * 29 * 6),
@@ -184,7 +187,7 @@ def test_tensors_without_data(name, kind):
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     convert = mode.from_tensor if kind == "fake" else lambda tensor: tensor.to("meta")
     tensors = [convert(tensor) for tensor in tensors_of(name)]
-    is_mixed = (name, kind) == ("prepared operand", "meta")
+    is_mixed = name in CLOSE_OVER and kind == "meta"
     with refused_if(name in NEED_VALUES or is_mixed, PlannerError):
         with mode if kind == "fake" else contextlib.nullcontext():
             out, leaves = CASES[name].call(*tensors), leaves_of(tensors)
@@ -219,8 +222,9 @@ def each_changed(name, change, training):
 def test_one_tensor_has_no_memory(name, training):
     for change in freed, lambda tensor: tensor.to("meta"), lambda tensor: tensor.to_sparse():
         for tensors in each_changed(name, change, training):
-            if all(tensor.is_meta for tensor in tensors if tensor.is_floating_point()) and "jagged" in name:
-                continue  # its offsets may lie on the host
+            are_all_meta = all(tensor.is_meta for tensor in tensors if tensor.is_floating_point())
+            if are_all_meta and ("jagged" in name or name == "quantize"):
+                continue  # offsets may lie on the host, and one tensor alone may be a meta one
             for casts in False, True:
                 with pytest.raises(PlannerError), torch.autocast("cpu", enabled=casts):
                     CASES[name].call(*tensors)
@@ -279,13 +283,13 @@ def mesh():
 @each_function
 def test_dtensors(name, mesh):
     tensors = tensors_of(name)
-    with refused_if(name in NEED_MEMORY or name == "prepared operand", PlannerError):
+    with refused_if(name in {*NEED_MEMORY, *CLOSE_OVER, "quantize"}, PlannerError):
         out = CASES[name].call(*[DTensor.from_local(tensor, mesh) for tensor in tensors])
         verify(name, out.full_tensor(), tensors)
     indices = [
         tensor if tensor.is_floating_point() else DTensor.from_local(tensor, mesh) for tensor in tensors
     ]
-    with refused_if(name == "grouped plan"):
+    with refused_if(name in ("grouped plan", "moe with a quantised weight")):
         verify(name, CASES[name].call(*indices), tensors)
 
 

@@ -67,6 +67,7 @@ CALLS = {
     jagged.jagged_self_substraction_jagged_out: {"a": LINE, "offsets": OFFSETS, "out": LINE[:2]},
     jagged.jagged_flash_attention_basic: {"k": ROWS, "max_seq_len": 2, **ATTENTION},
     jagged.jagged_dense_flash_attention: {"k": STACK, "attn_bias": STACK, **ATTENTION},
+    planner.quantize: {"x": ROWS, "dtype": "int8", "block": (1, 2)},
 }
 
 

@@ -24,7 +24,7 @@ from planner.running.products import REPEATS, choose_afresh
 from tests.support.functions import CASES, leaves_of, tensors_of
 from tests.support.pretended_tensors import pretended_tensors
 
-NEVER = ("moe with a callable", "jagged of unknown size")
+NEVER = ("moe with a quantised weight", "moe with a callable", "jagged of unknown size")
 LAYERS = [name for name in CASES if name.startswith(("moe", "embedding", "jagged")) and name not in NEVER]
 
 

@@ -111,6 +111,9 @@ _GROUPED = planner.grouped_matmul, reference_grouped
 _PLAN = planner.plan(planner.Spec((ROWS, 5), "float32"), planner.Spec(B, "float32"), backend="host")
 _FROZEN = torch.arange(30.0).reshape(B) / 8
 _PREPARED = planner.prepare(_FROZEN, "b")
+_CODES = (torch.arange(60) * 7 % 31 - 15).to(torch.int8)
+_QUANTIZED = planner.Quantized(_CODES.reshape(3, 4, 5), torch.full((3, 2, 2), 0.125), block=(2, 3))
+_EXPANDED = _CODES.reshape(3, 4, 5).double() / 8
 _NO_GRADIENT = {"differentiable": False, "casts": False}
 
 CASES = {
@@ -144,6 +147,20 @@ CASES = {
     "prepared operand": Case(lambda a: planner.matmul(a, _PREPARED), lambda a: a @ _FROZEN.double(), (A,)),
     "prepare": Case(
         lambda a, b: planner.matmul(a, planner.prepare(b, "b")), torch.mm, (A, B), differentiable=False
+    ),
+    "quantised operand": Case(
+        lambda a: planner.matmul(a, _QUANTIZED[1].T), lambda a: a @ _EXPANDED[1].T, (A,)
+    ),
+    "moe with a quantised weight": Case(
+        lambda x, w_in, *others: _moe("swiglu", planner.moe, x, w_in, _QUANTIZED, *others),
+        lambda x, w_in, *others: _moe("swiglu", reference_moe, x, w_in, _EXPANDED, *others),
+        _LAYER[:2] + _LAYER[3:],
+    ),
+    "quantize": Case(  # A block of one element loses nothing.
+        lambda x: planner.quantize(x, "int4", block=(1, 1)).dequantize(x.dtype),
+        torch.clone,
+        (A,),
+        **_NO_GRADIENT,
     ),
     "plan": Case(lambda a, b: planner.plan(a, b)(a, b), torch.mm, (A, B), **_NO_GRADIENT),
     "plan's call": Case(lambda a, b: _PLAN(a, b), torch.mm, (A, B), **_NO_GRADIENT),
