@@ -167,14 +167,19 @@ class TorchLibrary(Library):
             return bool  # never sure
         is_compiling, modes = torch.compiler.is_dynamo_compiling, torch._C._len_torch_dispatch_stack
         requires_grad = any(tensor.requires_grad for tensor in arrays)
+        # Three are spelled out, since a loop would take a twentieth of a bound call's time.
         places = [(tensor.data_ptr, tensor.data_ptr()) for tensor in arrays]
+        (a, a_at), (b, b_at), (c, c_at), *others = places if len(places) > 2 else (places * 3)[:3]
 
         def is_unchanged() -> bool:
             if is_compiling() or modes() or forward_ad._current_level >= 0 or not are_alike(*arrays):
                 return False
-            for address, place in places:
-                if address() != place:
-                    return False
+            if a() != a_at or b() != b_at or c() != c_at:
+                return False
+            if others:
+                for address, place in others:
+                    if address() != place:
+                        return False
             return not (requires_grad and _is_grad_enabled())
 
         return is_unchanged

@@ -55,7 +55,7 @@ def bind(given: Arguments, found: Found, workspace: Any, call: Callable[[], Any]
             result = launch.run(adopted, addresses.copy(), alpha, beta, workspace, None)
         else:
             result = modes.uncompiled(run_checked, given)  # torch.compile skips a frame with no tensor
-        return result if out is None else out
+        return result if out is None else list(out) if isinstance(out, list) else out  # which stays ours
 
     if not (isinstance(launch, Direct) and is_as_given and out is not None and workspace is None):
         return run

@@ -131,7 +131,7 @@ class Plan:
 
         The function keeps the arrays alive, returns `out`, and raises if an array's storage has moved.
         """
-        if "stream" in others:
+        if others.pop("stream", None) is not None:
             raise InvalidProblemError("stream was given; a bound call runs on the current one, so set that")
         return modes.uncompiled(
             self._bind, Arguments._make(self._arguments(a, b, offsets, **others)), workspace

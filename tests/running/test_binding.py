@@ -60,6 +60,7 @@ def test_lists_boundaries_prepared_operands_and_overlaps_can_be_bound():
     expected = [x @ y for x, y in zip(a, b, strict=True)]
     run = planner.plan_grouped(a, b).bind(a, b, out=out)
     a.reverse()
+    run().clear()
     assert all(x is y and (x == z).all() for x, y, z in zip(run(), out, expected, strict=True))
 
     x, w = whole(4, 4), whole(2, 4, 4)
@@ -204,3 +205,4 @@ def test_check_refuses_a_small_workspace_and_bind_a_stream():
             plan.check(a, b, workspace=Array((256,), "uint8"))
         with pytest.raises(InvalidProblemError, match="current one"):
             plan.bind(a, b, stream=0)
+        assert plan.bind(a, b, stream=None)().shape == (64, 64)
