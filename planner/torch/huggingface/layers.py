@@ -69,8 +69,16 @@ def check_type(experts: Any, name: str, weight: Any) -> None:
         refuse(experts, f"{name} is quantised to {weight.dtype}", "dequantise the model, or use another")
 
 
+def _field(experts: Any, name: str) -> Any:
+    """None if it is absent. A module's `__getattr__` takes microseconds to find a parameter, or to fail."""
+    if name in experts.__dict__ or hasattr(type(experts), name):
+        return getattr(experts, name)
+    return experts._parameters[name] if name in experts._parameters else None
+
+
 def _parameter(experts: Any, name: str) -> Tensor:
-    weight = getattr(experts, name)
+    if (weight := _field(experts, name)) is None:
+        weight = getattr(experts, name)
     if type(weight) not in _PLAIN_TENSORS and not _is_plain_parameter(type(weight)):
         refuse(
             experts, f"{name} is a {type(weight).__name__}", "give it plain, local tensors, or use another"
@@ -130,7 +138,7 @@ def forward(
         if dtype == w_in.dtype or is_autocasting(hidden_states)
         else hidden_states.to(w_in.dtype)
     )
-    if not getattr(experts, "has_post_expert_norm", False):
+    if not _field(experts, "has_post_expert_norm"):
         out = _stored_moe(x, top_k_index, top_k_weights, *layer)
         return out if out.dtype == dtype else out.to(dtype)  # even a `to` that does nothing takes time
 
