@@ -15,8 +15,9 @@ from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
 from schedulers.tile import Block
 
+_AFTER_ADDRESSES = (Int64, Int64, Float64, Float64)
 # What follows the geometry, flat because a tuple costs host time: see `gemm.launcher`.
-Call = Annotated[Any, *[Int64] * (SLOTS + 2), Float64, Float64]
+Call = Annotated[Any, lambda spec: (*[Int64] * getattr(spec, "slots", SLOTS), *_AFTER_ADDRESSES)]
 
 
 class Arguments(NamedTuple):
@@ -50,8 +51,9 @@ def arguments_of(
     geometry = geometry._replace(strides=geometry.strides._replace(**unused | {"index": None}))
     if not epilogue.must_fit:
         geometry = geometry._replace(overflow=None)  # type: ignore[arg-type]
-    addresses = Addresses(*flat[:SLOTS])._replace(**{n: None for n in unused if n not in epilogue.extras})
-    return Arguments(geometry, addresses, *flat[SLOTS:-1])
+    slots = len(flat) - len(_AFTER_ADDRESSES) - 1
+    addresses = Addresses(*flat[:slots])._replace(**{n: None for n in unused if n not in epilogue.extras})
+    return Arguments(geometry, addresses, *flat[slots:-1])
 
 
 class Matrix:

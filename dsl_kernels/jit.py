@@ -283,8 +283,10 @@ def _compile(kernel: Kernel, options: str = "") -> Any:
     module, name = kernel.entry.split(":")
     entry = getattr(importlib.import_module(module), name)
     _, *parameters, last = inspect.signature(entry, eval_str=True).parameters.values()
-    # `*rest: Annotated[Any, *kinds]` stands for arguments of those kinds, and the stream.
-    kinds = [*(parameter.annotation for parameter in parameters), *typing.get_args(last.annotation)[1:]]
+    kinds = [parameter.annotation for parameter in parameters]
+    # `*rest: Annotated[Any, kinds_for]` stands for arguments of the kinds for this spec, and the stream.
+    for kinds_for in typing.get_args(last.annotation)[1:]:
+        kinds += kinds_for(kernel.spec)
     arguments = list(map(_placeholder, kinds))
     options = f"--enable-tvm-ffi --gpu-arch {kernel.arch} {options}"
     return cute.compile(entry, kernel.spec, *arguments, cute.runtime.make_fake_stream(), options=options)

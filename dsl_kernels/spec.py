@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple
 
 from dsl_kernels.elements import INTEGER_RANGE
 from dsl_kernels.formula import count_extras, gate_of
-from dsl_kernels.operands import EXTRAS, ROW, SLOTS, per_operand
+from dsl_kernels.operands import EXTRAS, ROW, SLOT, SLOTS, per_operand
 
 Form = Literal["dense", "ragged_m", "ragged_n", "ragged_k", "list"]
 
@@ -118,6 +118,14 @@ class GemmSpec:
     gather: bool = False  # Column t of b is column `index[t]` of the array given.
     swapped: bool = False  # The addresses of a and b arrive exchanged, in the caller's own order.
     limited: bool = False  # Some SMs are to stay free, so the portable kernel overlaps no other kernel.
+    short: bool = False  # It takes no address after the last that it uses, as each costs 30 ns of host time.
+
+    @property
+    def slots(self) -> int:
+        """The addresses that it takes."""
+        epilogue = self.epilogue
+        used = "out", *dict(epilogue.terms), *epilogue.extras, *["index"] * self.gather
+        return 1 + max(map(SLOT.__getitem__, used)) if self.short else SLOTS
 
 
 class Strides(NamedTuple):

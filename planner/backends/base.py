@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from math import gcd
 from typing import TYPE_CHECKING, Any, Final, Protocol
@@ -31,6 +32,31 @@ NAME_A_TYPE: Final = 'give out_dtype="float64" for the true values, or "int32" t
 # exactly `out`. K may be 0. A runner may be called from several threads at once, and in a capture.
 # What it returns, unless None, is added to the plan's `last_run`: a dict of facts about this one call.
 Runner = Callable[..., "dict[str, Any] | None"]
+
+
+class ShortRunner:
+    """A runner whose `function` takes only the first `slots` addresses. A hurried caller calls that."""
+
+    __slots__ = ("function", "slots")
+
+    def __init__(self, function: Runner, slots: int) -> None:
+        self.function, self.slots = function, slots
+
+    def __call__(self, *arguments: Any) -> dict[str, Any] | None:
+        return self.function(*arguments[: self.slots], *arguments[SLOTS:])
+
+
+def shortened(runner: Runner, arguments: Sequence[Any]) -> tuple[Runner, tuple[Any, ...]]:
+    """`arguments` may stop anywhere after the addresses."""
+    if type(runner) is ShortRunner:
+        return runner.function, (*arguments[: runner.slots], *arguments[SLOTS:])
+    return runner, tuple(arguments)
+
+
+def with_arguments(runner: Runner, *arguments: Any) -> Runner:
+    """`partial`, for a call that will be made many times."""
+    runner, arguments = shortened(runner, arguments)
+    return partial(runner, *arguments)
 
 
 @dataclass(frozen=True, slots=True)

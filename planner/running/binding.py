@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from operator import is_
 from typing import Any
 
 from dsl_kernels.operands import OUT
 from planner import arrays
 from planner.arrays import Library, modes
+from planner.backends.base import with_arguments
 from planner.checking import calls
 from planner.checking.calls import Arguments
 from planner.model.errors import InvalidProblemError, UnsupportedError
@@ -63,7 +63,7 @@ def bind(given: Arguments, found: Found, workspace: Any, call: Callable[[], Any]
     distances = ((addresses[slot] - addresses[OUT], *limits) for slot, *limits in launch.near_out)
     if scratch or has_offsets or any(low < at < high and at != safe for at, low, high, safe in distances):  # type: ignore[operator]
         return run
-    queue = partial(launch.runner, *addresses, 0, alpha, beta)
+    queue = with_arguments(launch.runner, *addresses, 0, alpha, beta)
     current_stream, current_device = library.current_stream, library.current_device
     mark_written, written = library.mark_written, (out,)
 

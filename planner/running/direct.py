@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from dsl_kernels.operands import OUT, SLOTS
 from planner import arrays
 from planner.arrays import Library
-from planner.backends.base import Runner
+from planner.backends.base import Runner, ShortRunner, shortened
 from planner.gpu import driver, faults
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.running.launches import Launch, NearOut
@@ -109,8 +109,11 @@ class Direct:
         if size:
             with driver.on_device(device):  # Runners with scratch call the driver, which needs a context.
                 report = self.runner(*addresses, library.address(scratch), alpha, beta, handle)
+        elif type(runner := self.runner) is ShortRunner:
+            del addresses[runner.slots : SLOTS]
+            report = runner.function(*addresses, 0, alpha, beta, handle)
         else:
-            report = self.runner(*addresses, 0, alpha, beta, handle)
+            report = runner(*addresses, 0, alpha, beta, handle)
         if stream is not None:
             a, b, _, terms, *others = arguments
             arrays.hold((a, b, out, *terms.values(), *others), device, stream)
@@ -135,7 +138,8 @@ class Direct:
         if recognise is None:
             return None
         (_, a_low, a_high, _), (_, b_low, b_high, _) = self.near_out
-        runner, rest = self.runner, (*[0] * (SLOTS + 1 - OUT), alpha, 1.0)
+        runner, rest = shortened(self.runner, (*[0] * (SLOTS + 2), alpha, 1.0))
+        rest = rest[OUT + 1 :]
         current_stream, mark_written = library.current_stream, library.mark_written
 
         def run(a: Any, b: Any, out: Any, stream: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Final
 from dsl_kernels import jit
 from dsl_kernels.elements import ITEMSIZE
 from planner.arrays.stand_ins import Recording, StandIn, Unrecordable, located
-from planner.backends.base import WORKSPACE_ALIGNMENT
+from planner.backends.base import WORKSPACE_ALIGNMENT, with_arguments
 from planner.gpu import driver, faults
 from planner.model.integers import round_up
 from planner.model.layouts import FULL_ALIGNMENT
@@ -110,7 +110,9 @@ class Program:
         for function, arguments, is_packed in recording.launches:
             fields = ", ".join(_filled(each, places, trace) for each in arguments)
             fields = f"{trace.text(jit.constant)}(({fields},))" if is_packed else fields
-            launches.append(f"{trace.text(partial)}({trace.text(function)}, {fields})")
+            launches.append(
+                f"{trace.text(partial if is_packed else with_arguments)}({trace.text(function)}, {fields})"
+            )
         self.at = trace.function(
             f"{trace.text(tuple(results))}, {trace.text(size)}, lambda addresses: [{', '.join(launches)}]"
         )

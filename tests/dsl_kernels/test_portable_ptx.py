@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import planner
 from dsl_kernels import gemm, jit, split_sum
 from dsl_kernels.elements import BYTE_INTEGERS, FLOATS
 from dsl_kernels.pack import Pack
@@ -95,3 +96,11 @@ def test_listed_tiles_are_legal_on_every_gpu(dtype):
 )
 def test_illegal_tiles_are_refused(change, reason):
     assert reason in refusal(spec_of("float16", config=replace(configs("float16")[-1], **change)))
+
+
+def test_a_short_kernel_takes_just_its_own_addresses():
+    """The launcher refuses a wrong count of arguments before it looks for a GPU."""
+    x = planner.Spec((64, 64), "float16")
+    (kernel,) = planner.plan(x, x, c=x, backend="cutlass", target="a100").candidate.kernels
+    with pytest.raises(TypeError, match=r"[Ee]xpect\w* 10"):
+        jit.load(kernel)()

@@ -13,6 +13,7 @@ from planner import arrays
 from planner.running import dispatch
 from planner.running.products import dispatcher_for
 from tests.support.foreign import Producer
+from tests.support.pretended_gpu import Array, pretended_gpu
 
 SQUARE = np.arange(16.0).reshape(4, 4)
 
@@ -153,3 +154,18 @@ def test_the_ozaki_class_is_not_taken_for_its_options():
 
 def test_max_sms_may_be_a_numpy_integer():
     assert "(100 of 132 SMs)" in planner.plan(SQUARE, SQUARE, target="h100", max_sms=np.int64(100)).explain()
+
+
+def test_a_kernel_is_given_no_address_after_the_last_that_it_uses():
+    a, b, out, bias = Array((512, 512)), Array((512, 512)), Array((512, 512)), Array((512,))
+    with pretended_gpu() as launched:
+        plan = planner.plan(a, b, backend="cutlass")
+        for _ in range(4):
+            plan(a, b, out=out)
+        plan.bind(a, b, out=out)()
+        plan(a, b, out=out, alpha=1)
+        planner.matmul(a, b, bias=bias, out=out, backend="cutlass")
+    plain, scalars = (a.address, b.address, out.address), (0, 0, 1.0, 1.0, 0)
+    expected = [(*plain, *scalars)] * 6 + [(*plain, 0, bias.address, *scalars)]
+    assert [launch.arguments[1:] for launch in launched] == expected
+    assert [launch.kernel.spec.slots for launch in launched] == [3] * 6 + [5]

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import planner
 from dsl_kernels import jit
-from dsl_kernels.operands import SLOTS
 from dsl_kernels.spec import Geometry
 from planner import InvalidProblemError
 from planner.model.problem import MAX_EXTENT, Form
@@ -87,7 +86,7 @@ def essence(result, launches):
             strides = list(map(tuple, geometry.strides))
             if geometry.splits > 1:
                 del strides[0 if "split_sum" in kernel.entry else 2]
-            present = [bool(address) for address in arguments[1 : SLOTS + 2]]
+            present = [bool(address) for address in arguments[1:-4]]
             kept.append(
                 (kernel, geometry._replace(blocks=0, band=0, strides=strides), present, arguments[-3:])
             )

@@ -66,7 +66,7 @@ def _specialised(
     if parts:
         bare = EpilogueSpec(parts.dtype, parts.dtype, exact=parts.dtype == "int32")
         kind = replace(kind, out=parts, epilogue=bare)
-    return family.finished(replace(kind, config=config, limited=limited))
+    return family.finished(replace(kind, config=config, limited=limited, short=kind.form != "list"))
 
 
 @lru_cache(maxsize=4)  # A problem's many choices share these.

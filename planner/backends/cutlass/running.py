@@ -7,7 +7,7 @@ from typing import Any
 from dsl_kernels import gemm, jit, split_sum
 from dsl_kernels.operands import OUT, A, B
 from dsl_kernels.spec import Geometry
-from planner.backends.base import Runner
+from planner.backends.base import Runner, ShortRunner
 from planner.backends.cutlass.routes import Route
 from planner.gpu import driver, faults
 
@@ -21,6 +21,7 @@ class Kernels:
         self._route = route
         self._geometry = route.geometry._replace(faults=faults.address_here(faults.Kind.BOUNDARIES))
         self._multiply = route.choice.family.launcher(route.spec, jit.load(gemm.kernel(route.spec, arch)))
+        self._slots = route.spec.slots
         self._starts, _ = route.workspace()
         slots = (B, A) if route.choice.swapped else (A, B)
         self._packs = [
@@ -51,8 +52,9 @@ class Kernels:
         multiply = partial(self._multiply, jit.constant(geometry))
         finish = self._finish and partial(self._finish, jit.constant(finish_geometry))
         dynamic, packs, starts = self._route.choice.config.dynamic, self._packs, self._starts
+        slots = self._slots
         if not (dynamic or packs or finish):
-            return multiply  # It takes a runner's arguments as they are, which saves a Python call.
+            return ShortRunner(multiply, slots)
 
         def run(*arguments: Any) -> None:
             *addresses, offsets, workspace, alpha, beta, stream = arguments
@@ -64,9 +66,11 @@ class Kernels:
                 addresses[slot] = workspace + start
             if finish:
                 addresses[OUT] = workspace + starts["parts"]
-                multiply(*addresses, offsets, counter, 1.0, 0.0, stream)
+                multiply(*addresses[:slots], offsets, counter, 1.0, 0.0, stream)
                 addresses[A], addresses[OUT] = addresses[OUT], out
-            (finish or multiply)(*addresses, offsets, counter, alpha, beta, stream)
+                finish(*addresses, offsets, counter, alpha, beta, stream)
+            else:
+                multiply(*addresses[:slots], offsets, counter, alpha, beta, stream)
 
         return run
 
