@@ -17,12 +17,12 @@ GATE_LAYOUTS: Final = ("halves", "interleaved")
 
 
 def gelu(x: Symbol) -> Any:
-    return x * 0.5 * (x * -sqrt(0.5)).apply("coarse_erfc")
+    return x * 0.5 * (x * sqrt(0.5)).apply("one_plus_erf")
 
 
 def gelu_tanh(x: Symbol) -> Any:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which does not cancel for negative x.
-    return x * (x * (x * x).apply("fma", 0.044715 * sqrt(8 / pi), sqrt(8 / pi))).apply("sigmoid")
+    return x * (x * (x * x * (0.044715 * sqrt(8 / pi)) + sqrt(8 / pi))).apply("sigmoid")
 
 
 def silu(x: Symbol) -> Any:

@@ -30,9 +30,9 @@ def fma(a: Any, b: Any, c: Any) -> Any:
     return ptx.compute(f"fma.rn.f{a.width}", type(a), a, b, c)
 
 
-def unfused(name: str, a: Any, b: Any) -> Any:
-    """add or sub. The compilers would fuse a product into it in some tiles only, whose bits would differ."""
-    return ptx.compute(f"{name}.rn.f{a.width}", type(a), a, b)
+def rounded(instruction: str, a: Any, b: Any) -> Any:
+    """With a stated rounding, which keeps the compiler from fusing it in one kernel and not in another."""
+    return ptx.compute(f"{instruction}.rn.f{a.width}", type(a), a, b)
 
 
 def library(name: str, *arguments: Any) -> Any:
@@ -83,9 +83,9 @@ def sigmoid(x: Any) -> Any:
     return type(x)(1) / (library("exp", -x) + 1.0)
 
 
-def coarse_erfc(x: Any) -> Any:
+def one_plus_erf(x: Any) -> Any:
     """For GELU. erf takes half the instructions, and what it cancels is below a float32 sum's rounding."""
-    return library("erf", -x) + 1.0 if isinstance(x, Float32) else library("erfc", x)
+    return library("erf", x) + 1.0 if isinstance(x, Float32) else library("erfc", -x)
 
 
 def wave(name: str, x: Any) -> Any:

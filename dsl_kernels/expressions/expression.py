@@ -4,6 +4,7 @@ halves(gate, up, extra0): t0 = sigmoid(gate); t1 = mul(gate, t0); t2 = mul(t1, u
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple, Protocol
 
@@ -23,6 +24,11 @@ class Arithmetic(Protocol):
     def fma(self, a: Any, b: Any, c: Any, /) -> Any: ...
     def apply(self, function: Function, /, *arguments: Any) -> Any: ...
     def constant(self, number: float, like: Any, /) -> Any: ...
+
+
+class _Product(NamedTuple):
+    left: Any
+    right: Any
 
 
 class Expression(NamedTuple):
@@ -59,12 +65,26 @@ class Expression(NamedTuple):
         return Expression(None if gate == "plain" else gate, inputs, tuple(steps), results)
 
     def evaluate(self, math: Arithmetic, inputs: Sequence[Any]) -> list[Any]:
-        """Constants take the type of the first input."""
-        return self.walk(
-            inputs,
-            lambda name, *arguments: math.apply(FUNCTIONS[name], *arguments),
-            lambda number: math.constant(number, inputs[0]),
-        )
+        """Constants take the type of the first input. A product that only a sum reads becomes an fma."""
+        reads = Counter([*self.results, *(token for step in self.steps for token in step.arguments)])
+        sums = {token for step in self.steps if step.function in ("add", "sub") for token in step.arguments}
+        tokens = (f"t{at}" for at in range(len(self.steps)))
+
+        def call(name: str, *arguments: Any) -> Any:
+            if reads[token := next(tokens)] == 1 and name == "mul" and token in sums:
+                return _Product(*arguments)
+            if _Product not in map(type, arguments):
+                return math.apply(FUNCTIONS[name], *arguments)
+            a, b = arguments
+            if type(b) is _Product:
+                a = call_now("mul", *a) if type(a) is _Product else a
+                return math.fma(call_now("neg", b.left) if name == "sub" else b.left, b.right, a)
+            return math.fma(*a, call_now("neg", b) if name == "sub" else b)
+
+        def call_now(name: str, *arguments: Any) -> Any:
+            return math.apply(FUNCTIONS[name], *arguments)
+
+        return self.walk(inputs, call, lambda number: math.constant(number, inputs[0]))
 
     def walk(
         self, inputs: Sequence[Any], call: Callable[..., Any], constant: Callable[..., Any]

@@ -38,6 +38,10 @@ def _infix(function: Any, sign: str, slopes: Any = None, **kinds: Any) -> Functi
     return Function(function, lambda _, a, b: function(a, b), f"{{0}} {sign} {{1}}", slopes, **kinds)
 
 
+def _rounded(function: Any, sign: str, slopes: Any) -> Function:
+    return _infix(function, sign, slopes)._replace(dsl=lambda m, a, b: m.rounded(function.__name__, a, b))
+
+
 def _library(name: str, numpy: Any, slope: Any = None, dsl: Any = None) -> Function:
     """One of CUDA's mathematical library. `slope` takes the result and the argument."""
     in_dsl = dsl or (lambda m, x: m.library(name, x))
@@ -68,19 +72,10 @@ def _power_slopes(y: Any, x: Any, power: Any) -> tuple[Gated, Gated]:
     return Gated(power * x.apply("pow", power - 1), power != 0), by_power
 
 
-_ERFC = _library("erfc", _special("erfc"), lambda y, x: _bell(x) * (-2 / sqrt(pi)))
-
 FUNCTIONS: Final[dict[str, Function]] = {
-    "add": Function(
-        operator.add, lambda m, a, b: m.unfused("add", a, b), "{0} + {1}", lambda y, a, b: (1, 1)
-    ),
-    "sub": Function(
-        operator.sub, lambda m, a, b: m.unfused("sub", a, b), "{0} - {1}", lambda y, a, b: (1, -1)
-    ),
-    "mul": _infix(operator.mul, "*", lambda y, a, b: (b, a)),
-    "fma": Function(
-        lambda a, b, c: a * b + c, lambda m, *xs: m.fma(*xs), "{0} * {1} + {2}", lambda y, a, b, c: (b, a, 1)
-    ),
+    "add": _rounded(operator.add, "+", lambda y, a, b: (1, 1)),
+    "sub": _rounded(operator.sub, "-", lambda y, a, b: (1, -1)),
+    "mul": _rounded(operator.mul, "*", lambda y, a, b: (b, a)),
     "div": Function(np.divide, lambda m, a, b: m.divide(a, b), "{0} / {1}", lambda y, a, b: (1 / b, -y / b)),
     "neg": Function(np.negative, lambda _, x: -x, "-{0}", lambda y, x: (-1,)),
     "pow": Function(np.power, lambda m, *xs: m.library("pow", *xs), "pow({0}, {1})", _power_slopes),
@@ -124,8 +119,13 @@ FUNCTIONS: Final[dict[str, Function]] = {
     ),
     "tanh": _library("tanh", np.tanh, lambda y, x: 1 - y * y),
     "erf": _library("erf", _special("erf"), lambda y, x: _bell(x) * (2 / sqrt(pi))),
-    "erfc": _ERFC,
-    "coarse_erfc": _ERFC._replace(dsl=lambda m, x: m.coarse_erfc(x)),
+    "erfc": _library("erfc", _special("erfc"), lambda y, x: _bell(x) * (-2 / sqrt(pi))),
+    "one_plus_erf": Function(
+        lambda x: _special("erfc")(-x),
+        lambda m, x: m.one_plus_erf(x),
+        "erfc(-{0})",
+        lambda y, x: (_bell(x) * (2 / sqrt(pi)),),
+    ),
     "sin": _library("sin", np.sin, lambda y, x: x.apply("cos"), lambda m, x: m.wave("sin", x)),
     "cos": _library("cos", np.cos, lambda y, x: -x.apply("sin"), lambda m, x: m.wave("cos", x)),
     "atan": _library("atan", np.arctan, lambda y, x: 1 / (x * x + 1)),

@@ -17,6 +17,7 @@ from dsl_kernels import formula
 from dsl_kernels.expressions.expression import Expression
 from dsl_kernels.expressions.functions import FUNCTIONS
 from planner import Activation, InvalidProblemError, UnsupportedError
+from planner.backends.cublas import elementwise
 from planner.backends.host import ARITHMETIC
 from tests.contracts.activations import every_function
 
@@ -108,7 +109,7 @@ def test_random_expressions_agree_with_float64_autograd(seed):
 
 def test_the_shared_test_function_uses_the_whole_table():
     used = {step.function for step in formula.ACTIVATIONS[Activation(every_function).expression].steps}
-    assert set(FUNCTIONS) - used == {"relu", "coarse_erfc", "fma"}  # The named activations have these.
+    assert set(FUNCTIONS) - used == {"relu", "one_plus_erf"}  # The named activations have these.
 
 
 def test_cupys_functions_are_numpys():
@@ -239,3 +240,15 @@ def test_what_cannot_be_traced_is_named_with_a_remedy(function, message):
 def test_bad_arguments(function, gate, message):
     with pytest.raises(InvalidProblemError, match=message):
         Activation(function, gate=gate)
+
+
+def test_the_expression_and_not_the_compiler_decides_what_is_an_fma():
+    """So that every kernel gives the same bits, and a product minus itself is zero."""
+
+    def code(function):
+        arithmetic = elementwise._Arithmetic()
+        result = formula.activate(arithmetic, Activation(function).expression, ["y", "s"])
+        return "".join(arithmetic.statements) + result
+
+    assert code(lambda y, s: 2 - y * s) == "auto t0 = -y;auto t1 = t0 * s + MATH(2.0);t1"
+    assert code(lambda y, s: y * s - y * s) == "auto t0 = y * s;auto t1 = t0 - t0;t1"

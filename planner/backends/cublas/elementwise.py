@@ -9,7 +9,7 @@ from functools import cache
 from importlib import resources
 from itertools import chain
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS
 from dsl_kernels.expressions.functions import Function
@@ -47,20 +47,26 @@ class _Code(str):
     def __mul__(self, other: Any) -> _Code:
         return _Code(f"({self} * {other})")
 
+    def fma(self, factor: Any, addend: Any) -> _Code:
+        return self * factor + addend
+
 
 class _Arithmetic:
-    """Gives each function's result a variable."""
+    """Gives each result a variable, as an activation may read it many times."""
 
     def __init__(self) -> None:
         self.statements: list[str] = []
 
-    def fma(self, a: _Code, b: _Code, c: _Code) -> _Code:
-        return a * b + c
+    def _named(self, code: str) -> str:
+        name = f"t{len(self.statements)}"
+        self.statements.append(f"auto {name} = {code};")
+        return name
+
+    def fma(self, a: str, b: str, c: str) -> str:
+        return self._named(f"{a} * {b} + {c}")
 
     def apply(self, function: Function, *arguments: str) -> str:
-        name = f"t{len(self.statements)}"
-        self.statements.append(f"auto {name} = {function.cuda.format(*arguments)};")
-        return name
+        return self._named(function.cuda.format(*arguments))
 
     def constant(self, number: float, like: str) -> str:
         text = repr(number) if isfinite(number) else f"__longlong_as_double({number_as_address(number)}LL)"
@@ -116,7 +122,7 @@ def epilogue_source(problem: Problem, source: str) -> str:
         terms["c"] = _Code(f"({terms['beta']} != {real}(0) ? {terms['c']} : MATH(0))")
     beta = None if problem.unit_beta else terms.get("beta", _Code("beta"))
     scalars = None if problem.unit_alpha else _Code("alpha"), beta
-    linear = before_activation(_Arithmetic(), _Code("x"), terms, *scalars)
+    linear = before_activation(cast(Any, _Code), _Code("x"), terms, *scalars)
     extras = [
         terms.get(name, f"MATH(NUMBER({IN_EPILOGUE.index(name)}))")
         for name in EXTRAS[: ACTIVATIONS[problem.activation].extras]
