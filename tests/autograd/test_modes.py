@@ -123,8 +123,10 @@ FLOPS = {
     **dict.fromkeys(["out", "prepare"], (660, 660)),
     **dict.fromkeys(["matmul", "boundaries in a list", "grouped_mm", "ragged columns"], (660, 3 * 660)),
     **dict.fromkeys(["jagged dense_bmm", "jagged jagged_bmm"], (660, 3 * 660)),
-    **dict.fromkeys(["moe", "moe with a callable"], (2 * 22 * 60, 3 * 2 * 22 * 60)),
-    **dict.fromkeys(["einsum", "tensordot"], (660, 3 * 660)),
+    **dict.fromkeys(
+        ["moe", "moe with a callable", "moe with a traced activation"], (2 * 22 * 60, 3 * 2 * 22 * 60)
+    ),
+    **dict.fromkeys(["einsum", "tensordot", "traced activation"], (660, 3 * 660)),
     "epilogue": (1320, 4 * 1320),  # the scales' gradients need the product again
     "ragged rows": (660, 4 * 660),
     "ragged sum": (528, 3 * 528),
@@ -500,7 +502,7 @@ def test_second_derivatives(name):
         gradients = torch.autograd.grad(function(*tensors).square().sum(), leaves, create_graph=True)
         return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), leaves)
 
-    with refused_if(any(word in name for word in (*ONLY_FIRST, "differences"))):
+    with refused_if(any(word in name for word in (*ONLY_FIRST, "differences", "traced"))):
         found = curvature(CASES[name].call, tensors_of(name))
         true = curvature(CASES[name].reference, tensors_of(name, dtype=torch.float64))
         for actual, wanted in zip(found, true, strict=True):

@@ -73,6 +73,19 @@ def _gate(z):
     return z[:, ::2] * z[:, 1::2].sigmoid()
 
 
+def _traced_gate(gate, up, scale, shift):
+    return (gate * scale).tanh() * up + shift
+
+
+_TRACED = planner.Activation(_traced_gate, gate="interleaved")
+
+
+def _traced_layer(x, w_in, w_out, ids, weights, scale):
+    return reference_moe(
+        x, w_in, w_out, ids, weights, lambda z: _traced_gate(z[:, ::2], z[:, 1::2], scale, 2)
+    )
+
+
 def _into_out(a, b):
     return planner.matmul(a, b, out=a.new_empty(a.shape[0], b.shape[1]))
 
@@ -122,6 +135,16 @@ CASES = {
     ),
     "epilogue": _both(
         _epilogue, planner.matmul, reference_product, (2, *A), B, ("T", 6), (2, 6), (6,), ("T",), ()
+    ),
+    "traced activation": Case(
+        lambda a, b, scale: planner.matmul(a, b, activation=_TRACED, extras=(scale, 0.5)),
+        lambda a, b, scale: _traced_gate(a @ b[:, ::2], a @ b[:, 1::2], scale, 0.5),
+        (A, B, ("T", 1)),
+    ),
+    "moe with a traced activation": Case(
+        lambda *tensors: planner.moe(*tensors[:5], activation=_TRACED, extras=(tensors[5], 2)),
+        _traced_layer,
+        (*_LAYER[:5], (4,)),
     ),
     "einsum": _both(lambda f, a, b: f("tk,kn->nt", a, b), planner.einsum, torch.einsum, A, B),
     "tensordot": _both(lambda f, a, b: f(a, b, 1), planner.tensordot, torch.tensordot, A, (5, 2, 3)),

@@ -179,6 +179,13 @@ def dense(a, b, **options):
 
 PLANS = {
     "gated": lambda: square(40, bias=Spec((40,), "float32"), activation="swiglu", alpha=3, backend="host"),
+    "traced": lambda: square(
+        40,
+        bias=Spec((40,), "float32"),
+        activation=planner.Activation(lambda g, u, r, s: np.log(g + r) * np.floor(u * s), gate="interleaved"),
+        extras=(Spec((40, 20), "float16"), 3),
+        backend="host",
+    ),
     "int8": lambda: square(33, "int8", c=Spec((33, 33), "int32"), backend="host"),
     "fp8": lambda: square(32, "float8_e4m3fn", row_scale=Spec((32,), "float32"), backend="host"),
     "complex": lambda: square(9, "complex128", c=Spec((9, 1), "complex128"), beta=2, backend="host"),
