@@ -79,7 +79,7 @@ class Expression(NamedTuple):
             if type(b) is _Product:
                 a = call_now("mul", *a) if type(a) is _Product else a
                 return math.fma(call_now("neg", b.left) if name == "sub" else b.left, b.right, a)
-            return math.fma(*a, call_now("neg", b) if name == "sub" else b)
+            return math.fma(a.left, a.right, call_now("neg", b) if name == "sub" else b)
 
         def call_now(name: str, *arguments: Any) -> Any:
             return math.apply(FUNCTIONS[name], *arguments)
