@@ -6,7 +6,7 @@ import pytest
 
 import planner
 from dsl_kernels import jit
-from dsl_kernels.operands import OUT, SLOTS, B
+from dsl_kernels.operands import OUT, B
 from dsl_kernels.quantized.specs import Expand, Quantize
 from planner import Quantized, Spec
 from tests.support.pretended_gpu import Array, pretended_gpu
@@ -83,7 +83,7 @@ def test_new_row_counts_reuse_the_choice(launched, monkeypatch, dtype):
     _, values, scales, _, _, copy, *_ = copies[-1].arguments
     assert (values, scales) == ((b.values.address, 0, 256, 1), (b.scales.address, 0, 16, 1))
     addresses = product.arguments[1:-5]
-    assert (len(addresses), addresses[B], addresses[OUT]) == (SLOTS, copy.address, out.address)
+    assert (len(addresses), addresses[B], addresses[OUT]) == (OUT + 1, copy.address, out.address)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

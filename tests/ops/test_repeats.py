@@ -111,7 +111,9 @@ def test_every_function(gpu, name):
 def test_every_function_with_gradients(gpu, name):
     first, later = (tensors_of(name, variant, dtype=torch.bfloat16) for variant in (0, 1))
     with mock.patch.object(torch.Tensor, "__setitem__", zeroing(gpu[1])), torch.enable_grad():
-        assert_replayed_alike(gpu, CASES[name].call, first, later, 3 if name == "moe" else 1)
+        assert_replayed_alike(
+            gpu, CASES[name].call, first, later, 3 if name in ("moe", "moe with a traced activation") else 1
+        )
         assert CASES[name].call(*later).requires_grad
 
 
