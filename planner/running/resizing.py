@@ -58,7 +58,7 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     if rows < 2:
         return None
     for at, name in enumerate(("a", "b", "out", None, *rest[:-1]) if rest else ("a", "b", "out")):
-        if type(name) is str and name in places and (entry := parts[at]):
+        if type(name) is str and name in places and type(entry := parts[at]) is tuple:
             if len(shape := entry[1]) >= -(place := places[name]):
                 if len(shape) > 1 and len(ROW[name].axes) == 1:
                     return None  # Which of its readings are possible depends on the rows.

@@ -117,6 +117,15 @@ def test_a_new_size_in_a_known_bucket_is_neither_checked_nor_chosen_for(launched
     assert launched
 
 
+def test_an_extra_that_is_a_number_has_no_rows(launched):
+    options = {"activation": planner.Activation(lambda y, s: y * s), "extras": (0.5,), "backend": "cutlass"}
+    b = Array((256, 128))
+    for rows in (300, 301):
+        for beta in (2.0, 2):
+            out = planner.matmul(Array((rows, 256)), b, c=Array((rows, 128)), beta=beta, **options)
+            assert out.shape == (rows, 128)
+
+
 def test_rows_that_are_copied_are_not_chosen_for_again(launched, monkeypatch):
     OTHERS["rows that are copied"](1000)
     monkeypatch.setattr(chooser, "choose", None)
