@@ -10,6 +10,7 @@ from dsl_kernels import ptx
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.operands import OPERANDS, SLOT, SLOTS, Addresses
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, ListRecord
+from schedulers.fitted import FittedScheduler
 from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
@@ -26,13 +27,15 @@ class Arguments(NamedTuple):
     geometry: Geometry
     addresses: Any  # `Addresses`
     groups: Int64  # The boundaries, or a list's table.
-    counter: Int64  # A zeroed int32 that hands out tiles, for a dynamic schedule.
+    scratch: Int64  # A dynamic schedule's zeroed int32 counter, or room for the parts of fitted tiles.
     alpha: Float64
     beta: Float64
 
 
 def unpacked(spec: GemmSpec, geometry: Geometry, flat: tuple[Any, ...]) -> tuple[Arguments, CUstream]:
     arguments = arguments_of(spec.epilogue, geometry, flat, {"a", "b", *["index"] * spec.gather})
+    if spec.fitted:
+        arguments = arguments._replace(geometry=arguments.geometry._replace(fit=geometry.fit))
     if spec.swapped:
         given = arguments.addresses
         arguments = arguments._replace(addresses=given._replace(a=given.b, b=given.a))
@@ -49,6 +52,7 @@ def arguments_of(
     used = {"out", *read, *dict(epilogue.terms), *["bias"] * epilogue.modular}
     unused = dict.fromkeys(name for name in OPERANDS if name not in used)
     geometry = geometry._replace(strides=geometry.strides._replace(**unused | {"index": None}))
+    geometry = geometry._replace(fit=None)  # type: ignore[arg-type]
     if not epilogue.must_fit:
         geometry = geometry._replace(overflow=None)  # type: ignore[arg-type]
     slots = len(flat) - len(_AFTER_ADDRESSES) - 1
@@ -129,6 +133,9 @@ def make_scheduler(spec: GemmSpec, arguments: Arguments, block: Block, balance: 
     if spec.form == "list":
         return ListScheduler(block, groups, band, arguments.groups + 8 * ListRecord.SIZES, ListRecord.WORDS)
     m, n, k = Int32(geometry.m), Int32(geometry.n), Int32(geometry.k)
+    if spec.fitted:
+        steps, fit = block._replace(n=spec.config.narrowing), geometry.fit
+        return FittedScheduler(steps, m, n, k, groups, splits, band, Int32(fit.pieces), Int32(fit.whole))
     if spec.form == "dense":
         return PersistentScheduler(block, m, n, k, groups, splits, band)
     boundaries = Boundaries(arguments.groups, spec.wide_offsets, Int32(geometry.has_start))

@@ -12,7 +12,7 @@ def kernel(spec: GemmSpec, arch: str) -> jit.Kernel:
 
 
 def launcher(kernel: jit.Kernel, geometry: Geometry) -> Callable[..., None]:
-    """A function of an address for each operand, then `groups, counter, alpha, beta, stream`.
+    """A function of an address for each operand, then `groups, scratch, alpha, beta, stream`.
 
     See `dsl_kernels.arguments.Arguments` for their meaning. The sum of split parts takes the same.
     """

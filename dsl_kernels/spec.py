@@ -49,6 +49,10 @@ class EpilogueSpec:
         """The caller's axes along which a term varies."""
         return dict(self.vectors).get(name, ROW[name].axes)
 
+    def halves_of(self, name: str) -> range:
+        """Those of a gate that each have their own element of a term. An extra belongs to the first."""
+        return range(2 if self.gated and name not in EXTRAS else 1)
+
     @property
     def halves_m(self) -> int:
         """Accumulator rows for each row of the result."""
@@ -119,6 +123,7 @@ class GemmSpec:
     swapped: bool = False  # The addresses of a and b arrive exchanged, in the caller's own order.
     limited: bool = False  # Some SMs are to stay free, so the portable kernel overlaps no other kernel.
     short: bool = False  # It takes no address after the last that it uses, as each costs 30 ns of host time.
+    lined_up: tuple[str, ...] = ()  # Terms with the result's shape, element size and aligned axis.
 
     @property
     def slots(self) -> int:
@@ -126,6 +131,11 @@ class GemmSpec:
         epilogue = self.epilogue
         used = "out", *dict(epilogue.terms), *epilogue.extras, *["index"] * self.gather
         return 1 + max(map(SLOT.__getitem__, used)) if self.short else SLOTS
+
+    @property
+    def fitted(self) -> bool:
+        """Whether a `Fit` gives the tiles' width and the split of k."""
+        return self.form == "dense" and self.config.narrowing > 0
 
 
 class Strides(NamedTuple):
@@ -142,6 +152,18 @@ class Strides(NamedTuple):
 OperandStrides = per_operand("OperandStrides", Strides(), __name__)
 
 
+class Fit(NamedTuple):
+    """How a fitted kernel cuts its product (see `schedulers.fitted`), and its shared memory to suit."""
+
+    pieces: int = 0
+    whole: int = 0
+    cluster_k: int = 1  # The parts of k in one cluster: all of them, or 1 if they meet in scratch.
+    stage_bytes: int = 0
+    stages: int = 0
+    early_stages: int = 0  # Of the weights, the caller's b: brought to L2 while earlier kernels end.
+    reads_once: int = 0  # 1 if no two clusters read the same weights, so that L2 need not keep them.
+
+
 class Geometry(NamedTuple):
     """The run-time numbers that stay the same from call to call.
 
@@ -156,10 +178,11 @@ class Geometry(NamedTuple):
     blocks: int  # Thread blocks to launch: a multiple of the cluster's size.
     strides: Annotated[Any, OperandStrides] = OperandStrides()  # (m, k), (k, n), and then (m, n)
     band: int = 8  # See schedulers.raster.
-    splits: int = 1  # Part s of batch entry g goes to `out`'s entry s * batches + g.
+    splits: int = 1  # Unless fitted, part s of batch entry g goes to `out`'s entry s * batches + g.
     has_start: int = 0  # 1 for CSR offsets, 0 for ends.
     faults: int = 0  # The address of a byte to set if the boundaries are bad, or 0.
     overflow: int = 0  # Likewise if a result does not fit.
+    fit: Fit = Fit()
 
 
 class ListRecord:

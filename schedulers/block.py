@@ -8,6 +8,9 @@ UNOWNED: Final = -1
 DONE: Final = -2
 """The group of an index past the last tile."""
 
+WHOLE: Final = -1
+"""The split of a fitted tile that sums all its terms, where others sum a part."""
+
 
 class Block(NamedTuple):
     """The most rows and columns that one cluster computes at a time, and its step along K."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from schedulers.block import UNOWNED, Block
+from schedulers.block import UNOWNED, WHOLE, Block
 
 Range = tuple[int, int]
 
@@ -34,7 +34,7 @@ def raster(row_blocks: int, col_blocks: int, band: int) -> Iterator[tuple[int, i
                 yield row, col
 
 
-def split_terms(begin: int, end: int, step: int, splits: int) -> list[Range]:
+def even_parts(begin: int, end: int, step: int, splits: int) -> list[Range]:
     each, odd = divmod(_count_blocks(end - begin, step), splits)
     lengths = ((each + (split < odd)) * step for split in range(splits))
     return list(pairwise(min(edge, end) for edge in accumulate(lengths, initial=begin)))
@@ -49,6 +49,19 @@ def group_ranges(boundaries: Iterable[int], length: int, has_start: bool) -> lis
 def persistent(block: Block, m: int, n: int, k: int, batches: int, splits: int, band: int) -> Iterator[Tile]:
     for batch in range(batches):
         yield from _product(block, batch, m, n, (0, k), splits, band)
+
+
+def fitted(
+    block: Block, m: int, n: int, k: int, batches: int, splits: int, band: int, pieces: int, whole: int
+) -> Iterator[Tile]:
+    rows, cols = _pieces(0, m, block.m), even_parts(0, n, block.n, pieces)
+    places = ((batch, *place) for batch in range(batches) for place in raster(len(rows), pieces, band))
+    for number, (batch, row, col) in enumerate(places):
+        if number < whole or splits == 1:
+            yield Tile(batch, *rows[row], *cols[col], 0, k, WHOLE)
+            continue
+        for split, part in enumerate(even_parts(0, k, block.k, splits)):
+            yield Tile(batch, *rows[row], *cols[col], *part, split)
 
 
 def listed(block: Block, sizes: Iterable[tuple[int, int, int]], band: int) -> Iterator[Tile]:
@@ -86,7 +99,7 @@ def _product(
     block: Block, group: int, m: int, n: int, terms: Range, splits: int, band: int
 ) -> Iterator[Tile]:
     rows, cols = _pieces(0, m, block.m), _pieces(0, n, block.n)
-    for split, part in enumerate(split_terms(*terms, block.k, splits)):
+    for split, part in enumerate(even_parts(*terms, block.k, splits)):
         for row, col in raster(len(rows), len(cols), band):
             yield Tile(group, *rows[row], *cols[col], *part, split)
 

@@ -7,8 +7,8 @@ from schedulers.raster import raster
 from schedulers.tile import Block, Tile, count_blocks, cut, divide
 
 
-def split_terms(begin: Int32, end: Int32, step: int, split: Int32, splits: Int32) -> tuple[Int32, Int32]:
-    """One split's part of the terms begin..end: whole steps, the first splits taking the odd ones."""
+def even_part(begin: Int32, end: Int32, step: int, split: Int32, splits: Int32) -> tuple[Int32, Int32]:
+    """One part of the range begin..end: whole steps, the first parts taking the odd ones."""
     each, odd = divide(count_blocks(end - begin, step), splits)
 
     def edge(number: Int32) -> Int32:
@@ -38,6 +38,6 @@ def product_tile(
     split = Int32(0)
     if splits > 1:
         split, number = divide(number, count_tiles(block, m, n))
-        k, k_end = split_terms(k, k_end, block.k, split, splits)
+        k, k_end = even_part(k, k_end, block.k, split, splits)
     row_block, col_block = raster(number, count_blocks(m, block.m), count_blocks(n, block.n), band)
     return Tile(group, *cut(0, m, block.m, row_block), *cut(0, n, block.n, col_block), k, k_end, split)

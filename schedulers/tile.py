@@ -10,9 +10,9 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, Uint32
 
-from schedulers.block import DONE, UNOWNED, Block
+from schedulers.block import DONE, UNOWNED, WHOLE, Block
 
-__all__ = ["DONE", "UNOWNED", "Block", "Tile", "count_blocks", "cut", "divide", "no_tile"]
+__all__ = ["DONE", "UNOWNED", "WHOLE", "Block", "Tile", "count_blocks", "cut", "divide", "no_tile"]
 
 
 class Tile(NamedTuple):

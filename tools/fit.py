@@ -31,6 +31,7 @@ Tables = dict[str, dict[str, float]]
 
 _IN_USE = {
     "hopper": constants.HOPPER,
+    "fitted": constants.FITTED,
     "portable": constants.PORTABLE,
     "tiny": constants.TINY,
     "passes": constants.PASSES,
@@ -62,7 +63,7 @@ def read(paths: Iterable[Path]) -> Iterator[Timing]:
     """The timings of those candidates that still exist."""
     lines = (line for path in paths for line in path.read_text().splitlines())
     for number, (family, workload, times) in enumerate(map(parsed, lines)):
-        for candidate in candidates_of(workload, workload.plan("auto", target="h100")):
+        for candidate in candidates_of(workload, workload.plan("auto", target="h100"), times):
             if time := times.get(initials(candidate.config)):
                 if candidate.backend.name == "cublas":
                     pieces = cublas_timing.pieces(candidate.problem, candidate.device, candidate.detail[0])

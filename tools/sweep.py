@@ -18,7 +18,7 @@ import random
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -30,19 +30,20 @@ from typing import Any
 from dsl_kernels import jit
 from dsl_kernels.operands import Addresses
 from planner.backends import cutlass
-from planner.backends.base import Candidate
+from planner.backends.base import Candidate, innermost_batch
+from planner.backends.cutlass.choices import choices
 from planner.bench.chooser import JUDGED_SEED, log_uniform, random_problems, uneven
 from planner.bench.toolkit import Toolkit, open_toolkit
 from planner.bench.workloads import Arrays, Listed, Product, Ragged, Stored, Workload, models, table
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
 from planner.model.problem import Operand
-from planner.routing import chooser
 
 STORED = Path(__file__).parent / "timings" / "h100.jsonl"
 
 _MOST_BYTES = 2.5e9
 _LONG_SECONDS = 5e-5  # Longer products meet the power limit in use, and get the time to do so here.
+_MOST_FITTED = 14
 _MOST_RESTARTS = 3
 _MOST_FAILED_SHARE = 0.05
 
@@ -159,22 +160,27 @@ def _is_affordable(workload: Workload) -> bool:
     return workload.bytes < _MOST_BYTES and workload.flops < (3e11 if slow else 1.2e12)
 
 
-def candidates_of(workload: Workload, plan: Any) -> list[Candidate]:
-    """Those of an `auto` plan that the fit is about."""
+def candidates_of(workload: Workload, plan: Any, timed: Container[str] | None = None) -> list[Candidate]:
+    """Those for an `auto` plan's problem that the fit is about. `timed` has the initials wanted."""
+    problem, device = plan.problem, plan.candidate.device
     if isinstance(workload, Gathered):
-        gathering = plan.problem.with_operands(plan.problem.present | {"index": Operand("int32", (0, 1, 0))})
-        return list(chooser.choose(gathering, plan.candidate.device, [cutlass.BACKEND]).candidates)
-    wanted = ("cutlass",) if isinstance(workload, Listed) else ("cutlass", "cublas")
-    return [candidate for candidate in plan.estimates if candidate.backend.name in wanted]
+        problem = problem.with_operands(problem.present | {"index": Operand("int32", (0, 1, 0))})
+    menu = choices(innermost_batch(problem), device, most_fitted=None)
+    ours = cutlass.BACKEND.legal(
+        (choice for choice in menu if timed is None or initials(str(choice)) in timed), problem, device
+    )
+    others = () if isinstance(workload, Listed | Gathered) else plan.estimates
+    return ours + [candidate for candidate in others if candidate.backend.name == "cublas"]
 
 
 def _contenders(workload: Workload, plan: Any) -> list[Candidate]:
-    """Long products leave out what is far behind, and rare kernels all but the best few, to save time."""
-    candidates = candidates_of(workload, plan)
+    """To save time it leaves out what is far behind, and rare kernels all but the best few."""
+    candidates = sorted(candidates_of(workload, plan), key=lambda candidate: candidate.seconds)
     ours = [candidate for candidate in candidates if candidate.backend.name == "cutlass"]
-    best = min((candidate.seconds for candidate in ours), default=0)
+    near = [candidate for candidate in ours if candidate.seconds < 1.2 * ours[0].seconds + 2e-6]
     rare = workload.dtype != "bfloat16" or isinstance(workload, Varied)
-    near = [candidate for candidate in ours if candidate.seconds < 1.3 * best + 1e-5][: 3 if rare else None]
+    fitted = [candidate for candidate in near if candidate.detail.choice.pieces]
+    near = [each for each in near if each not in fitted[_MOST_FITTED:]][: 4 if rare else None]
     return near + [candidate for candidate in candidates if candidate.backend.name == "cublas"]
 
 

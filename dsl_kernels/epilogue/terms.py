@@ -9,7 +9,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
 from dsl_kernels.epilogue import arithmetic, numbers
 from dsl_kernels.formula import activate, before_activation
-from dsl_kernels.operands import EXTRAS, FACTORS, ROW
+from dsl_kernels.operands import FACTORS, ROW
 from dsl_kernels.spec import EpilogueSpec
 
 Step = tuple[int, int]
@@ -39,8 +39,7 @@ class Formula:
         return {"m": "n", "n": "m"}.get(axes, axes) if self.spec.transposed else axes
 
     def halves(self, name: str) -> range:
-        """Those of a gate that each have their own element of a term. An extra belongs to the first."""
-        return range(2 if self.spec.gated and name not in EXTRAS else 1)
+        return self.spec.halves_of(name)
 
     def fetch(self, name: str, row: Any, col: Any, half: int, inside: Boolean, step: Step = (0, 0)) -> Any:
         """Start reading a term's bits, which `value` turns into a number once they are needed.

@@ -7,8 +7,12 @@ Who arrives on each barrier:
     tile full     the scheduling warp
     tile empty    every other warp at work; of the whole cluster, where one block schedules for all
     turn          (ping-pong) both math warpgroups: the one that has issued its MMAs and the one that waits
+    term full     the first warp of the math warpgroup, expecting TMA's bytes
+    room          (k split in a cluster) every math warp on the tile, in every block that has a part of it
+    parts landed  each of this block's math warps on the tile, expecting the bytes that are sent to it
 """
 
+from itertools import product
 from typing import Any, Final
 
 import cutlass
@@ -18,7 +22,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
 from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of
 from dsl_kernels.hopper.operands import GATHER_WARPS
-from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block
+from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block, initialise_barrier
 from dsl_kernels.spec import GemmSpec
 from schedulers.tile import Tile, count_blocks
 
@@ -37,7 +41,12 @@ class ThreadBlock:
         start = Int32(cute.arch.get_dyn_smem(cutlass.Uint8, alignment=1024).toint())
         self.shared = Int32(cute.arch.make_warp_uniform(start))
 
-        self.rank = Int32(cute.arch.block_idx_in_cluster()) if config.cluster > 1 else Int32(0)
+        # With k split in a cluster, it has a team of `config.cluster` blocks for each part.
+        fit, place = arguments.geometry.fit, Int32(cute.arch.block_idx_in_cluster())
+        self.teams = Int32(fit.cluster_k) if spec.fitted else Int32(1)
+        self.rank = place & (config.cluster - 1)
+        self.team_start = place - self.rank if spec.fitted else Int32(0)
+        self.stage_bytes = Int32(fit.stage_bytes) if spec.fitted else Int32(layout.stage_bytes)
         self.rank_m, self.rank_n = (
             self.rank & (config.cluster_m - 1),
             self.rank >> (config.cluster_m.bit_length() - 1),
@@ -48,31 +57,52 @@ class ThreadBlock:
         self.same_columns = Int32((1 << config.cluster_m) - 1) << (self.rank - self.rank_m)
 
         gather_warps = GATHER_WARPS if spec.gather else 0
-        readers = (4 if config.pingpong else MATH_WARPS) * (config.cluster_m + config.cluster_n - 1)
+        self.tile_warps = 4 if config.pingpong else MATH_WARPS
+        readers = self.tile_warps * (config.cluster_m + config.cluster_n - 1)
         # Tiles drawn early are tiles that an idle cluster cannot take, so a dynamic queue is short.
         slots = (2 if config.pingpong else 1) if config.dynamic else 8
         served = config.cluster if config.dynamic else 1
         self.tiles = TileQueue(
             self.shared + layout.control_start, slots, MATH_WARPS + 1 + gather_warps, served
         )
-        self.stages = Ring(self.tiles.ring.end, layout.stages, 1 + 32 * gather_warps, readers)
+        room, stages = layout.stages, None
+        if spec.fitted:
+            room, stages = layout.fitted_stages(config.narrowing)[1], Int32(fit.stages)
+        self.stages = Ring(self.tiles.ring.end, room, 1 + 32 * gather_warps, readers, stages)
+        self.room, self.parts_landed = self.stages.end, self.stages.end + 8
+
+    def term_full(self, group: Int32 | int, slot: int) -> Int32:
+        return self.parts_landed + 8 * (1 + group * self.layout.term_slots + slot)
+
+    def buffers(self, group: Int32) -> Int32:
+        """The address of a math warpgroup's."""
+        return self.shared + self.layout.buffers_start + group * self.layout.group_bytes
 
     @cute.jit
     def initialise(self, warp: Int32) -> None:
         if warp == 0:
             with cute.arch.elect_one():
+                self._initialise_epilogue()
                 self.tiles.ring.initialise()
         elif warp == 1:
             with cute.arch.elect_one():
                 self.stages.initialise()
-        if cutlass.const_expr(self.config.cluster > 1):
+        if self.teams * self.config.cluster > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()
         else:
             cute.arch.sync_threads()
 
+    def _initialise_epilogue(self) -> None:
+        for group, slot in product(range(MATH_GROUPS), range(self.layout.term_slots)):
+            initialise_barrier(self.term_full(group, slot), 1)
+        if self.spec.fitted:
+            initialise_barrier(self.room, self.teams * self.tile_warps)
+            initialise_barrier(self.parts_landed, self.tile_warps)
+
     def group(self, tile: Tile) -> Group:
-        return Group(self.arguments, tile.group, listed=self.spec.form == "list", split=tile.split)
+        split = 0 if self.spec.fitted else tile.split
+        return Group(self.arguments, tile.group, listed=self.spec.form == "list", split=split)
 
     def take_tile(self, position: Position) -> tuple[Position, Tile]:
         """This block's part of the cluster's next tile. Even an empty part loads for its peers."""
@@ -95,11 +125,14 @@ class ThreadBlock:
     def count_stages(self, tile: Tile) -> Int32:
         """An empty sum takes one stage, which TMA fills with zeros. A tile that no group owns takes none."""
         stages = cutlass.max(count_blocks(tile.k_end - tile.k, self.layout.a.depth), 1)
-        return ptx.select(tile.group >= 0, Int32(stages), 0)
+        # Only where it can happen: a path around the mainloop can make ptxas serialise the wgmmas.
+        return (
+            ptx.select(tile.group >= 0, Int32(stages), 0) if self.spec.form == "ragged_n" else Int32(stages)
+        )
 
     def stage(self, slot: Int32, side: Side) -> Int32:
         """The address of an operand's part of a stage."""
-        return self.shared + slot * self.layout.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
+        return self.shared + slot * self.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
 
     def wait_for_stage(self, position: Position) -> None:
         self.stages.wait_full(position)
@@ -111,7 +144,8 @@ class ThreadBlock:
         lane, empty = cute.arch.lane_idx(), self.stages.empty(slot)
         tells = Boolean(enabled) & ((((self.same_rows | self.same_columns) >> lane) & 1) != 0)
         in_cluster = self.config.cluster > 1
-        arrive(in_block(empty, lane & (self.config.cluster - 1)) if in_cluster else empty, tells, in_cluster)
+        peer = self.team_start + (lane & (self.config.cluster - 1))
+        arrive(in_block(empty, peer) if in_cluster else empty, tells, in_cluster)
 
     def wait_for_turn(self, group: Int32) -> None:
         """Without turns, a warpgroup could take a stage's barrier from an earlier lap for its own."""

@@ -14,9 +14,13 @@ SHARED_BYTES: Final = 232448
 LINE_BYTES: Final = 128  # A stage's depth, and the span of the widest swizzle.
 MMA_ROWS: Final = 64
 MATH_GROUPS: Final = 2
+MOST_IN_A_CLUSTER: Final = 8
+FLAG_BYTES: Final = 256
 
 _CONTROL_BYTES: Final = 1024  # Barriers and the tile queue.
-_MAX_STAGES: Final = 24
+MAX_STAGES: Final = 24
+_LEAST_STAGES, _ENOUGH_STAGES = 3, 4
+_MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
 
@@ -69,6 +73,7 @@ class Side(NamedTuple):
     peers: int  # Blocks of the cluster that need the same data. Each loads its share for all.
     k_major: bool
     itemsize: int
+    step: int = 0  # If not 0, only as many lines are loaded as a tile needs, in whole steps.
 
     @property
     def depth(self) -> int:
@@ -79,35 +84,64 @@ class Side(NamedTuple):
         return self.extent * LINE_BYTES
 
     @property
-    def box(self) -> Box:
-        if self.k_major:
-            return Box("k", self.depth, self.axis, self.extent // self.halves // self.peers, self.itemsize)
-        return Box(self.axis, self.depth, "k", self.depth // self.peers, self.itemsize)
+    def boxes(self) -> list[Box]:
+        """A tensor map's box is fixed, so a share of any length goes as a sum of powers of two."""
+        if not self.k_major:
+            return [Box(self.axis, self.depth, "k", self.depth // self.peers, self.itemsize)]
+        share = self.extent // self.halves // self.peers
+        lines = [share]
+        if self.step:
+            lines = [self.step << bit for bit in reversed(range((-(-share // self.step)).bit_length()))]
+        return [Box("k", self.depth, self.axis, count, self.itemsize) for count in lines]
 
 
 class SharedLayout:
-    """Shared memory from its start: the stages, the buffers of the staged store, then barriers."""
+    """Shared memory from its start: the stages, each math warpgroup's buffers, then barriers.
+
+    A warpgroup has `buffers` for the staged store, and then `term_slots`, each with a buffer for every half
+    of every term that TMA loads.
+    """
 
     def __init__(self, spec: GemmSpec) -> None:
         config, epilogue = config_of(spec), spec.epilogue
         a_size, b_size = ITEMSIZE[spec.a.dtype], ITEMSIZE[spec.b.dtype]
+        step = 0 if spec.gather else config.narrowing
         self.a = Side("m", config.m, epilogue.halves_m, config.cluster_n, spec.a.contiguous == "k", a_size)
-        self.b = Side("n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size)
+        self.b = Side(
+            "n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size, step
+        )
         self.rows, self.columns = config.m // epilogue.halves_m, config.n // epilogue.halves_n  # The result's
         self.stage_bytes = self.a.bytes + self.b.bytes
+        self.terms = [(name, half) for name in spec.lined_up for half in epilogue.halves_of(name)]
 
         free = SHARED_BYTES - _CONTROL_BYTES
         staged = is_staged(spec)
-        self.stages = min((free - staged * MATH_GROUPS * 2 * _SMALL_BUFFER) // self.stage_bytes, _MAX_STAGES)
+        least = MATH_GROUPS * 2 * (staged + len(self.terms)) * _SMALL_BUFFER
+        self.stages = min((free - least) // self.stage_bytes, MAX_STAGES)
+        if self.terms and self.stages > _ENOUGH_STAGES:  # Terms that arrive early are worth a stage.
+            self.stages -= free - self.stages * self.stage_bytes < 2 * least
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
-        self.buffer_bytes = _LARGE_BUFFER if spare >= 2 * _LARGE_BUFFER else _SMALL_BUFFER
-        self.buffers = min(spare // self.buffer_bytes, 4) if staged else 0  # For each math warpgroup.
+        roomy = spare >= 2 * (1 + 2 * len(self.terms)) * _LARGE_BUFFER
+        self.buffer_bytes = _LARGE_BUFFER if roomy else _SMALL_BUFFER
         self.out_box = self._out_box(spec) if staged else None
         self.tma_out_box = self.out_box if stores_by_tma(spec) else None
+        count, self.term_slots = spare // self.buffer_bytes, 0
+        if self.out_box:
+            elements = config.group_rows * config.n // (1 + epilogue.gated)
+            self.boxes = elements // (self.out_box.inner * self.out_box.outer)  # Of a warpgroup's tile.
+        if self.terms and self.out_box:
+            self.term_slots = min((count - 2) // len(self.terms), self.boxes, _MAX_TERM_SLOTS)
+        self.buffers = min(count - self.term_slots * len(self.terms), 4) if staged else 0
 
         self.buffers_start = self.stages * self.stage_bytes
-        self.control_start = self.buffers_start + MATH_GROUPS * self.buffers * self.buffer_bytes
+        self.group_bytes = (self.buffers + self.term_slots * len(self.terms)) * self.buffer_bytes
+        self.control_start = self.buffers_start + MATH_GROUPS * self.group_bytes
         self.bytes = self.control_start + _CONTROL_BYTES
+
+    def fitted_stages(self, columns: int) -> tuple[int, int]:
+        """The bytes of a stage for a block's tile of this width, and how many the stages' room then holds."""
+        stage_bytes = self.a.bytes + columns * LINE_BYTES
+        return stage_bytes, min(self.buffers_start // stage_bytes, MAX_STAGES)
 
     def _out_box(self, spec: GemmSpec) -> Box:
         size = ITEMSIZE[spec.out.dtype]
@@ -115,6 +149,11 @@ class SharedLayout:
         if spec.out.contiguous == "n":
             return Box("n", columns, "m", MMA_ROWS, size)
         return Box("m", MMA_ROWS, "n", columns, size)
+
+
+def part_bytes(config: TileConfig) -> int:
+    """The scratch in which one block leaves its part of a sum: a word for each math warp, then the sums."""
+    return FLAG_BYTES + config.m * config.n * 4
 
 
 def config_of(spec: GemmSpec) -> HopperConfig:
@@ -161,8 +200,10 @@ def refusal(spec: GemmSpec) -> str | None:
     blocks = config.group_rows // MMA_ROWS + (spec.a.dtype in FP8)
     if blocks * config.n // 2 > _MAX_ACCUMULATORS:
         return "the accumulators do not fit in registers"
-    if config.narrowing and (config.narrowing % 16 or config.n % config.narrowing or spec.form != "ragged_n"):
-        return "narrowing is for ragged columns, in steps that divide the tile"
+    if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
+        return "narrowing must go in whole fragments, in steps that divide the tile"
+    if config.narrowing and not (spec.form == "ragged_n" or (spec.fitted and _can_fit(spec))):
+        return "narrowing is for ragged columns, or a static schedule whose b is 16-bit lines along k"
     if spec.form == "ragged_m":
         return "ragged rows must be swapped, so that they lie along n"
     if epilogue.interleaved:
@@ -170,6 +211,8 @@ def refusal(spec: GemmSpec) -> str | None:
     if epilogue.halves_n > 1 and spec.form == "ragged_n":
         return "a gate's halves cannot lie along the ragged axis"
     layout = SharedLayout(spec)
+    if layout.stages < _LEAST_STAGES:
+        return "the stages do not fit in shared memory"
     for operand, side in ((spec.a, layout.a), (spec.b, layout.b)):
         if not operand.aligned or operand.contiguous not in contiguous_axes(
             operand.dtype, side.axis, ragged_axis(spec)
@@ -180,3 +223,8 @@ def refusal(spec: GemmSpec) -> str | None:
     if spec.gather and (spec.form != "ragged_n" or layout.b.peers > 1 or not layout.b.k_major):
         return "gathered rows must be ragged and contiguous, and cannot be multicast"
     return None
+
+
+def _can_fit(spec: GemmSpec) -> bool:
+    whole_lines = spec.b.contiguous == "k" and spec.epilogue.halves_n == 1
+    return whole_lines and spec.a.dtype in HALF and not spec.config.dynamic

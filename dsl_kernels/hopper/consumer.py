@@ -6,24 +6,27 @@ from cutlass import Boolean, Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
+from dsl_kernels.hopper.boxes import SharedBox
 from dsl_kernels.hopper.mainloop import Mainloop
 from dsl_kernels.hopper.pipeline import Position, first_position
-from dsl_kernels.hopper.store import StagedStore, finish_stores
-from dsl_kernels.hopper.tma import TensorMap, TmaView
+from dsl_kernels.hopper.reduction import Reduction
+from dsl_kernels.hopper.store import StagedStore, Turns, finish_stores
+from dsl_kernels.hopper.terms import StagedTerms
+from dsl_kernels.hopper.tma import Maps, TmaView
 from schedulers.tile import DONE, UNOWNED, Tile
 
 
 class MathGroup:
-    def __init__(self, block: ThreadBlock, map_out: TensorMap | None, group: Int32, warp: Int32) -> None:
+    def __init__(self, block: ThreadBlock, maps: Maps, group: Int32, warp: Int32) -> None:
         self.block = block
-        self.map_out = map_out
+        self.maps = maps
         self.group = group
         self.warp = warp
         self.mainloop = Mainloop(block, group)
 
     @cute.jit
     def run(self) -> None:
-        position, buffer = first_position(), Int32(0)
+        position, turns = first_position(), Turns(Int32(0), Int32(0))
         mine = Boolean(True)
         if cutlass.const_expr(self.block.config.pingpong):
             mine = self.group == 0
@@ -36,29 +39,36 @@ class MathGroup:
                 if self.block.spec.form == "ragged_n" and tile.group == UNOWNED:
                     self._zero(tile)
                 else:
-                    buffer = self._compute(tile, position, buffer)
+                    turns = self._compute(tile, position, turns)
             if cutlass.const_expr(self.block.config.pingpong):
                 mine = not mine
             position = self.block.stages.skip(position, self.block.count_stages(tile))
             in_queue, tile = self.block.take_tile(in_queue)
         finish_stores()
 
-    def _compute(self, tile: Tile, position: Position, buffer: Int32) -> Int32:
-        """Returns the staged store's next buffer."""
-        block, mainloop, arrays = self.block, self.mainloop, self.block.group(tile)
-        row = tile.row + mainloop.first_row + self.warp * 16
-        epilogue = FragmentEpilogue(
-            block.spec.epilogue, arrays, tile, row, mainloop.row_offsets, tile.col, block.layout.columns
-        )
-        sums = mainloop.fragments(mainloop.run(position, tile))
-        box = block.layout.out_box
+    def _compute(self, tile: Tile, position: Position, turns: Turns) -> Turns:
+        block, mainloop, arrays, spec = self.block, self.mainloop, self.block.group(tile), self.block.spec
+        reduction = Reduction(block, tile) if spec.fitted else None
+        own = reduction.own if reduction else tile
+        box = SharedBox(block.layout.out_box, self.warp) if block.layout.out_box else None
+        first_row, offsets, terms = own.row + mainloop.first_row, mainloop.row_offsets, None
+        if box and spec.lined_up:
+            terms = StagedTerms(
+                block, self.maps.terms, box, self.group, own, [first_row + at for at in offsets]
+            )
+            terms.start()
+        row, columns = first_row + self.warp * 16, block.layout.columns
+        epilogue = FragmentEpilogue(spec.epilogue, arrays, own, row, offsets, own.col, columns, spec.lined_up)
+
+        sums = mainloop.run(position, tile)
+        fragments = mainloop.fragments(reduction.add_parts(sums) if reduction else sums)
         if box is None:
-            epilogue.store_directly(sums)
-            return buffer
-        out = arrays.matrix("out", block.spec.out.dtype)
-        target = out if self.map_out is None else TmaView(block.spec, self.map_out, "out", box, arrays)
-        store = StagedStore(block, box, target, self.group, self.warp)
-        return store.store(epilogue, sums, tile, mainloop.first_row, buffer)
+            epilogue.store_directly(fragments)
+            return turns
+        out = arrays.matrix("out", spec.out.dtype)
+        target = out if self.maps.out is None else TmaView(spec, self.maps.out, box.box, "out", arrays)
+        store = StagedStore(block, box, target, self.group, terms)
+        return store.store(epilogue, fragments, own, mainloop.first_row, turns)
 
     def _zero(self, tile: Tile) -> None:
         block, out = self.block, self.block.spec.out

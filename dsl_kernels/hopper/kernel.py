@@ -16,7 +16,7 @@ from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.config import SharedLayout, config_of, refusal
 from dsl_kernels.hopper.consumer import MathGroup
 from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp
-from dsl_kernels.hopper.tma import make_tensor_map
+from dsl_kernels.hopper.tma import Maps, make_maps
 from dsl_kernels.spec import GemmSpec, Geometry
 
 _LOAD_WARP: Final = MATH_WARPS
@@ -35,13 +35,11 @@ def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
     if reason := refusal(spec):
         raise ValueError(f"{reason}: {spec}")
     layout, cluster = SharedLayout(spec), config_of(spec).cluster
-    a = make_tensor_map(spec, arguments, "a", layout.a.box, layout.a.peers)
-    b = None if spec.gather else make_tensor_map(spec, arguments, "b", layout.b.box, layout.b.peers)
-    out = make_tensor_map(spec, arguments, "out", layout.tma_out_box, 1) if layout.tma_out_box else None
-    hopper_gemm(spec, arguments, a, b, out).launch(
+    blocks = cluster * Int32(arguments.geometry.fit.cluster_k) if spec.fitted else cluster
+    hopper_gemm(spec, arguments, make_maps(spec, arguments, layout)).launch(
         grid=(Int32(arguments.geometry.blocks), 1, 1),
         block=(_THREADS, 1, 1),
-        cluster=(cluster, 1, 1) if cluster > 1 else None,
+        cluster=(blocks, 1, 1) if spec.fitted or cluster > 1 else None,
         smem=layout.bytes,
         min_blocks_per_mp=1,  # Without it, ptxas ignores the moves of registers between warpgroups.
         use_pdl=True,
@@ -50,22 +48,22 @@ def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
 
 
 @cute.kernel
-def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, map_a: Any, map_b: Any, map_out: Any) -> None:
+def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, maps: Maps) -> None:
     block = ThreadBlock(spec, arguments)
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     if spec.form != "list" and warp == _LOAD_WARP:
-        _prefetch(map_a, map_b, map_out)
+        _prefetch(*maps.a, *maps.b, *maps.terms, maps.out)
     block.initialise(warp)
 
     if warp < MATH_WARPS:
         cute.arch.setmaxregister_increase(_MATH_REGISTERS)
-        MathGroup(block, map_out, warp >> 2, warp & 3).run()
+        MathGroup(block, maps, warp >> 2, warp & 3).run()
     else:
         cute.arch.setmaxregister_decrease(_OTHER_REGISTERS)
         if warp == _SCHEDULE_WARP:
             ScheduleWarp(block).run()
         elif warp == _LOAD_WARP:
-            LoadWarp(block, map_a, map_b).run()
+            LoadWarp(block, maps).run()
         elif cutlass.const_expr(spec.gather):
             GatherWarp(block, warp - _FIRST_GATHER_WARP).run()
 

@@ -134,7 +134,7 @@ class Mainloop:
         first_step: Any = 0,
         steps: int = wgmma.STEPS,
     ) -> list[Any]:
-        stage = slot * (self.block.layout.stage_bytes // 16)
+        stage = slot * (self.block.stage_bytes >> 4)
         a, b = (stage + first_step * wgmma.step_distance(side) for side in self.sides)
         return wgmma.multiply(
             self.spec, self.sides, sums, self.a + a + line * LINE_BYTES // 16, self.b + b, accumulate, steps

@@ -1,5 +1,6 @@
 """Filling a stage with one operand: by TMA, or row by row where rows are gathered."""
 
+from collections.abc import Iterator
 from typing import Any, Final
 
 import cutlass
@@ -10,7 +11,7 @@ from dsl_kernels.arguments import Group
 from dsl_kernels.hopper.config import LINE_BYTES, Side
 from dsl_kernels.hopper.tma import TmaView
 from dsl_kernels.spec import GemmSpec
-from schedulers.tile import Tile
+from schedulers.tile import Tile, count_blocks
 
 GATHER_WARPS: Final = 2
 _BATCH: Final = 16
@@ -21,26 +22,68 @@ class TmaOperand:
     """This block's share of an operand's tile, which it multicasts to the blocks in `peer_mask`."""
 
     def __init__(
-        self, side: Side, view: TmaView, group: Group, tile: Tile, peer: Int32, peer_mask: Any
+        self, side: Side, views: list[TmaView], group: Group, tile: Tile, peer: Int32, peer_mask: Any
     ) -> None:
         self.side = side
-        self.view = view
+        self.view, self.bytes = views[0], side.bytes
         first, self.end = (tile.row, tile.row_end) if side.axis == "m" else (tile.col, tile.col_end)
         self.starts = [first, first + group.extent(side.axis)] if side.halves > 1 else [first]
         self.k_end = tile.k_end
-        self.share = peer * side.box.outer
+        self.share = peer * self.view.box.outer
         self.peer_mask = peer_mask if side.peers > 1 else None
 
     def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
+        for offset, inner, outer in self._corners(k):
+            end = self.end if self.side.k_major else self.k_end
+            self.view.load(shared + offset * LINE_BYTES, inner, outer, end, barrier, self.peer_mask)
+
+    def prefetch(self, k: Int32) -> None:
+        for _, inner, outer in self._corners(k):
+            self.view.prefetch(inner, outer)
+
+    def _corners(self, k: Int32) -> Iterator[tuple[Int32, Int32, Int32]]:
+        """For each box: its first line in the stage, and its inner and outer position in the array."""
         side, half_extent = self.side, self.side.extent // self.side.halves
         for half, start in enumerate(self.starts):
-            target = shared + (self.share + half * half_extent) * LINE_BYTES
+            line = self.share + half * half_extent
             if side.k_major:
-                self.view.load(target, k, start + self.share, self.end, barrier, self.peer_mask)
+                yield line, k, start + self.share
                 continue
             for offset in range(0, half_extent, side.depth):
-                corner = (start + offset, k + self.share)
-                self.view.load(target + offset * LINE_BYTES, *corner, self.k_end, barrier, self.peer_mask)
+                yield line + offset, start + offset, k + self.share
+
+
+class NarrowedOperand:
+    """Like `TmaOperand`, for a b of which only the tile's own columns are loaded."""
+
+    def __init__(
+        self, side: Side, views: list[TmaView], group: Group, tile: Tile, peer: Int32, peer_mask: Any
+    ) -> None:
+        self.side, self.views = side, views
+        steps = count_blocks(tile.col_end - tile.col, side.step)
+        share = count_blocks(steps, side.peers)
+        self.bytes = steps * (side.step * LINE_BYTES)
+        self.first = peer * share * side.step
+        self.lines = cutlass.max(cutlass.min(steps - peer * share, share), 0) * side.step
+        self.col = tile.col
+        self.peer_mask = peer_mask if side.peers > 1 else None
+
+    def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
+        def load_box(view: TmaView, line: Int32) -> None:
+            view.load(shared + line * LINE_BYTES, k, self.col + line, self.col, barrier, self.peer_mask)
+
+        self._for_each_box(load_box)
+
+    def prefetch(self, k: Int32) -> None:
+        self._for_each_box(lambda view, line: view.prefetch(k, self.col + line))
+
+    @cute.jit
+    def _for_each_box(self, move: cutlass.Constexpr) -> None:
+        """The share's length is a sum of the boxes', the largest first."""
+        for place in cutlass.range_constexpr(len(self.views)):
+            size = self.views[place].box.outer
+            if (self.lines & size) != 0:
+                move(self.views[place], self.first + (self.lines & -2 * size))
 
 
 class GatheredOperand:

@@ -23,32 +23,34 @@ def first_position() -> Position:
 class Ring:
     """Each slot has a `full` barrier for its writers to arrive on, and an `empty` one for its readers."""
 
-    def __init__(self, address: Int32, slots: int, writers: int, readers: int) -> None:
+    def __init__(self, address: Int32, room: int, writers: int, readers: int, slots: Any = None) -> None:
+        """`slots`, known only at run time, may be fewer than there is `room` for."""
         self.address = address
-        self.slots = slots
+        self.room = room
+        self.slots = room if slots is None else slots
         self.writers = writers
         self.readers = readers
-        self.end = address + 16 * slots
+        self.end = address + 16 * room
 
     def initialise(self) -> None:
         """By one thread. Spread over lanes it is slower, as the hardware takes one barrier at a time."""
-        for slot in range(self.slots):
-            for barrier, arrivals in ((self.full(slot), self.writers), (self.empty(slot), self.readers)):
-                ptx.asm(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", inputs=[barrier])
+        for slot in range(self.room):
+            initialise_barrier(self.full(slot), self.writers)
+            initialise_barrier(self.empty(slot), self.readers)
         cute.arch.mbarrier_init_fence()
 
     def full(self, slot: Int32 | int) -> Int32:
         return self.address + slot * 8
 
     def empty(self, slot: Int32 | int) -> Int32:
-        return self.address + 8 * self.slots + slot * 8
+        return self.address + 8 * self.room + slot * 8
 
     def wait_full(self, position: Position) -> None:
-        _wait(self.full(position.slot), position.lap)
+        wait(self.full(position.slot), position.lap)
 
     def wait_empty(self, position: Position) -> None:
         """Returns at once during the first lap."""
-        _wait(self.empty(position.slot), position.lap ^ 1)
+        wait(self.empty(position.slot), position.lap ^ 1)
 
     def next(self, position: Position) -> Position:
         wraps = position.slot == self.slots - 1
@@ -114,19 +116,23 @@ def in_block(address: Int32, rank: Any) -> Int32:
     return ptx.compute("mapa.shared::cluster.u32", Int32, address, rank)
 
 
+def initialise_barrier(barrier: Int32, arrivals: Int32 | int) -> None:
+    ptx.asm("mbarrier.init.shared::cta.b64 [$0], $1;", inputs=[barrier, arrivals])
+
+
 def arrive(barrier: Int32, enabled: Boolean, in_cluster: bool) -> None:
     space = "cluster" if in_cluster else "cta"
     ptx.asm(f"@$1 mbarrier.arrive.shared::{space}.b64 _, [$0];", inputs=[barrier, enabled])
 
 
-def arrive_expecting(barrier: Int32, byte_count: int) -> None:
+def arrive_expecting(barrier: Int32, byte_count: Int32 | int) -> None:
     """One arrival for the calling warp, after which the barrier also waits for these bytes from TMA."""
     text = """{ .reg .pred one; elect.sync _|one, -1;
         @one mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1; }"""
     ptx.asm(text, inputs=[barrier, byte_count])
 
 
-def _wait(barrier: Int32, parity: Int32) -> None:
+def wait(barrier: Int32, parity: Int32) -> None:
     text = """{ .reg .pred passed;
         RETRY: mbarrier.try_wait.parity.shared::cta.b64 passed, [$0], $1;
         @!passed bra RETRY; }"""

@@ -9,9 +9,10 @@ from cutlass import Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.arguments import make_scheduler, report_bad_boundaries
 from dsl_kernels.hopper.block import ThreadBlock
-from dsl_kernels.hopper.operands import GatheredOperand, TmaOperand
+from dsl_kernels.hopper.config import LINE_BYTES
+from dsl_kernels.hopper.operands import GatheredOperand, NarrowedOperand, TmaOperand
 from dsl_kernels.hopper.pipeline import Position, arrive_expecting, first_position
-from dsl_kernels.hopper.tma import TensorMap, TmaView
+from dsl_kernels.hopper.tma import Maps, TmaView
 from schedulers.tile import DONE, Block, Tile
 
 
@@ -50,7 +51,7 @@ class ScheduleWarp:
     def _index_after(self, index: Int32) -> Int32:
         if not self.block.config.dynamic:
             return index + self.clusters
-        inputs = [self.block.arguments.counter, cute.arch.lane_idx() == 0]
+        inputs = [self.block.arguments.scratch, cute.arch.lane_idx() == 0]
         (drawn,) = ptx.asm("mov.b32 $0, 0; @$2 atom.global.add.s32 $0, [$1], 1;", [Int32], inputs)
         return self.clusters + cute.arch.shuffle_sync(drawn, 0)
 
@@ -67,10 +68,14 @@ class _StageFiller(ABC):
     def _load(self, operands: list[Any], slot: Int32, k: Int32) -> None:
         """Start filling an empty stage, and see to it that its full barrier is reached."""
 
+    def _while_waiting(self, tile: Tile) -> None:  # noqa: B027
+        """What can be done for the first tile before earlier kernels have ended."""
+
     @cute.jit
     def run(self) -> None:
         position = first_position()
         in_queue, tile = self.block.take_tile(first_position())
+        self._while_waiting(tile)
         ptx.wait_for_earlier_kernels()
         while tile.group != DONE:
             position = self._fill_stages(tile, position)
@@ -91,24 +96,46 @@ class _StageFiller(ABC):
 
 
 class LoadWarp(_StageFiller):
-    def __init__(self, block: ThreadBlock, map_a: TensorMap | None, map_b: TensorMap | None) -> None:
+    def __init__(self, block: ThreadBlock, maps: Maps) -> None:
         super().__init__(block)
         self.sources = [
-            ("a", map_a, block.layout.a, block.rank_n, block.same_rows),
-            ("b", map_b, block.layout.b, block.rank_m, block.same_columns),
-        ]
+            ("a", maps.a, block.layout.a, block.rank_n, block.same_rows << block.team_start),
+            ("b", maps.b, block.layout.b, block.rank_m, block.same_columns << block.team_start),
+        ][: 1 if block.spec.gather else 2]
+        self.weights = 0 if block.spec.swapped else 1
 
     def _operands(self, tile: Tile) -> list[Any]:
-        spec, group = self.block.spec, self.block.group(tile)
-        return [
-            TmaOperand(side, TmaView(spec, tensor_map, name, side.box, group), group, tile, peer, peer_mask)
-            for name, tensor_map, side, peer, peer_mask in self.sources
-            if tensor_map is not None
-        ]
+        spec, group, operands = self.block.spec, self.block.group(tile), []
+        for place, (name, maps, side, peer, peer_mask) in enumerate(self.sources):
+            once = group.arguments.geometry.fit.reads_once if spec.fitted and place == self.weights else None
+            views = [TmaView(spec, *each, name, group, once) for each in zip(maps, side.boxes, strict=True)]
+            kind = NarrowedOperand if side.step else TmaOperand
+            operands.append(kind(side, views, group, tile, peer, peer_mask))
+        return operands
+
+    @cute.jit
+    def _while_waiting(self, tile: Tile) -> None:
+        """L2 is coherent, so it may fetch weights even if an earlier kernel still writes them."""
+        if cutlass.const_expr(self.block.spec.fitted):
+            prefetch, depth = self._operands(tile)[self.weights].prefetch, self.block.layout.a.depth
+            for number in cutlass.range(self._early_stages(tile), unroll=1):
+                prefetch(tile.k + number * depth)
+
+    def _early_stages(self, tile: Tile) -> Int32:
+        """None, but for the first of the clusters that need these weights."""
+        block = self.block
+        columns = (block.stage_bytes - block.layout.a.bytes) // LINE_BYTES
+        first = (
+            tile.col <= block.rank_n * columns
+            if block.spec.swapped
+            else tile.row <= block.rank_m * block.layout.rows
+        )
+        stages = cutlass.min(block.count_stages(tile), Int32(block.arguments.geometry.fit.early_stages))
+        return ptx.select(first & (tile.group != DONE), Int32(stages), 0)
 
     def _load(self, operands: list[Any], slot: Int32, k: Int32) -> None:
         barrier = self.block.stages.full(slot)
-        arrive_expecting(barrier, sum(operand.side.bytes for operand in operands))
+        arrive_expecting(barrier, sum(operand.bytes for operand in operands))
         for operand in operands:
             operand.load(self.block.stage(slot, operand.side), k, barrier)
 

@@ -1,16 +1,16 @@
 """The staged store: a warpgroup writes a box of results to shared memory, whence it goes out line by line."""
 
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import cutlass
 from cutlass import Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Matrix
-from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue
 from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
-from dsl_kernels.hopper.config import Box
+from dsl_kernels.hopper.boxes import SharedBox
+from dsl_kernels.hopper.terms import StagedTerms
 from dsl_kernels.hopper.tma import TmaView
 from schedulers.tile import Tile
 
@@ -21,31 +21,35 @@ _LINES_IN_FLIGHT: Final = 8  # Of one thread.
 Corner = tuple[Int32, Int32, Int32, Int32]
 
 
+class Turns(NamedTuple):
+    """What a warpgroup's epilogue carries from tile to tile."""
+
+    buffer: Int32  # The store's next.
+    laps: Int32  # See `StagedTerms`.
+
+
 class StagedStore:
     """One warpgroup's. Its buffers are used in turn. TMA empties them, or where it cannot, the threads."""
 
     def __init__(
-        self, block: ThreadBlock, box: Box, target: TmaView | Matrix, group: Int32, warp: Int32
+        self, block: ThreadBlock, box: SharedBox, target: TmaView | Matrix, group: Int32, terms: Any
     ) -> None:
-        self.block = block
-        self.box = box
+        self.block, self.layout = block, block.layout
+        self.shared_box, self.box = box, box.box
+        self.transposed, self.columns, self.warp = box.transposed, box.columns, box.warp
         self.target: Any = target
         self.group = group
-        self.warp = warp
-        self.layout = layout = block.layout
-        self.buffers = block.shared + layout.buffers_start + group * (layout.buffers * layout.buffer_bytes)
-        self.transposed = box.inner_axis == "m"
-        self.columns = box.outer if self.transposed else box.inner
+        self.terms: StagedTerms | None = terms
 
     @cute.jit
     def store(
-        self, epilogue: FragmentEpilogue, sums: Accumulators, tile: Tile, first_row: Any, buffer: Int32
-    ) -> Int32:
-        """Store the warpgroup's rows of a tile, starting with this buffer. Returns the next."""
+        self, epilogue: FragmentEpilogue, sums: Accumulators, tile: Tile, first_row: Any, turns: Turns
+    ) -> Turns:
+        """Store the warpgroup's rows of a tile."""
         for col in cutlass.range_constexpr(0, self.layout.columns, self.columns):
             if tile.col_end - tile.col > col:
-                buffer = self._store_boxes(epilogue, sums, tile, first_row, col, buffer)
-        return buffer
+                turns = self._store_boxes(epilogue, sums, tile, first_row, col, turns)
+        return turns
 
     def _store_boxes(
         self,
@@ -54,27 +58,35 @@ class StagedStore:
         tile: Tile,
         first_row: Any,
         col: int,
-        buffer: Int32,
-    ) -> Int32:
+        turns: Turns,
+    ) -> Turns:
+        buffer, laps = turns
         for i, offset in enumerate(epilogue.row_offsets):
-            shared = self.buffers + buffer * self.layout.buffer_bytes
-            results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8))
-            (self._write_matrices if self.box.itemsize == 2 else self._write_pairs)(shared, results)
+            number = col // self.columns * len(epilogue.row_offsets) + i
+            loaded: dict[Any, Any] = {}
+            if self.terms:
+                loaded, laps = self.terms.take(number, laps, epilogue.formula)
+            shared = self.block.buffers(self.group) + buffer * self.layout.buffer_bytes
+            results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8), loaded)
+            self.shared_box.write(shared, self.block.spec.out.dtype, results)
             rows, cols = (tile.row + first_row + offset, tile.row_end), (tile.col + col, tile.col_end)
             send = self._send_by_tma if isinstance(self.target, TmaView) else self._send_by_threads
             send(shared, rows + cols if self.transposed else cols + rows)
+            if self.terms:
+                self.terms.refill(number)
             buffer = ptx.select(buffer == self.layout.buffers - 1, Int32(0), buffer + 1)
-        return buffer
+        return Turns(buffer, laps)
 
     @cute.jit
     def _send_by_tma(self, shared: Int32, corner: Corner) -> None:
-        inner, _inner_end, outer, outer_end = corner
+        inner, inner_end, outer, outer_end = corner
+        col_end = outer_end if cutlass.const_expr(self.transposed) else inner_end
         publish_to_async_proxy()
         # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
         ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
         self.block.sync_group(self.group)
         if self.warp == 0:
-            self.target.store(shared, inner, outer, outer_end)
+            self.target.store(shared, inner, outer, col_end)
             ptx.asm("cp.async.bulk.commit_group;")
 
     @cute.jit
@@ -101,44 +113,10 @@ class StagedStore:
         self, lines: list[Int32], end: Int32, shared: Int32, place: Int32, first: Any, step: Any
     ) -> None:
         size = self.box.itemsize
-        sources = [shared + self._swizzled(line, place * size) for line in lines]
+        sources = [shared + self.shared_box.swizzled(line, place * size) for line in lines]
         elements = [ptx.load_shared_bits(size, source) for source in sources]
         for line, bits in zip(lines, elements, strict=True):
             ptx.store_bits(size, first + line * step, bits, line < end)
-
-    def _write_matrices(self, shared: Int32, results: list[list[Any]]) -> None:
-        """stmatrix takes two fragments as four 8 x 8 matrices, and one line's address from each lane."""
-        lane = cute.arch.lane_idx()
-        row_half, col_half = (lane >> 3) & 1, lane >> 4
-        if self.transposed:
-            first = self._swizzled(col_half * 8 + (lane & 7), (self.warp * 2 + row_half) * 16)
-        else:
-            first = self._swizzled(self.warp * 16 + (lane & 15), col_half * 16)
-        instruction = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
-        for j in range(0, len(results), 2):
-            pairs = [self._pair(four, row) for four in results[j : j + 2] for row in (0, 1)]
-            place = first + j * 8 * self.box.line_bytes if self.transposed else first ^ (j * 16)
-            ptx.asm(f"{instruction} [$0], {{$1, $2, $3, $4}};", inputs=[shared + place, *pairs])
-
-    def _write_pairs(self, shared: Int32, results: list[list[Any]]) -> None:
-        lane, size, dtype = cute.arch.lane_idx(), self.box.itemsize, self.block.spec.out.dtype
-        first = self._swizzled(self.warp * 16 + (lane >> 2), (lane & 3) * 2 * size)
-        for j, four in enumerate(results):
-            for row in (0, 1):
-                address = shared + (first ^ (j * 8 * size)) + row * 8 * self.box.line_bytes
-                if size == 1:
-                    ptx.asm("st.shared.b16 [$0], $1;", inputs=[address, self._pair(four, row)])
-                else:
-                    words = [numbers.encode(dtype, value) for value in four[2 * row : 2 * row + 2]]
-                    ptx.asm("st.shared.v2.b32 [$0], {$1, $2};", inputs=[address, *words])
-
-    def _pair(self, four: list[Any], row: int) -> Int32:
-        return numbers.encode_pair(self.block.spec.out.dtype, *four[2 * row : 2 * row + 2])
-
-    def _swizzled(self, line: Int32, byte: Int32) -> Int32:
-        """Where TMA expects this byte of this line. The pattern repeats every eight lines."""
-        offset = line * self.box.line_bytes + byte
-        return offset ^ ((offset >> 3) & (self.box.line_bytes - 16))
 
 
 def finish_stores() -> None:

@@ -1,11 +1,12 @@
 """Arrays as TMA sees them: tensor maps of (inner axis, outer axis, batch), moved a box at a time.
 
-A ragged outer axis is bounded to any range with no change of the map. It gets extent R = 2^30, and two
-more axes with strides 2^34 - s and s, where s is its own stride. Lines first..first+count are then
-addressed as (R - count, R, first + count). The surplus R * 2^34 wraps away modulo 2^64, while lines past
-`count` exceed R, so they load as zeros and are not stored.
+An axis can be bounded to any range with no change of the map. It gets extent R = 2^30, and the map two more
+axes with strides 2^34 - s and s, where s is its own stride. Places first..first+count are then addressed as
+(R - count, R, first + count). The surplus R * 2^34 wraps away modulo 2^64, while places past `count` exceed
+R, so they load as zeros and are not stored. Along the inner axis, the two more count in 16 bytes.
 """
 
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import cutlass
@@ -15,8 +16,8 @@ from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
-from dsl_kernels.hopper.config import Box, ragged_axis
-from dsl_kernels.operands import ROW, SLOT
+from dsl_kernels.hopper.config import Box, SharedLayout, ragged_axis
+from dsl_kernels.operands import RESULT_SHAPED, SLOT
 from dsl_kernels.spec import GemmSpec, ListRecord
 
 _RANGE: Final = 2**30
@@ -29,25 +30,54 @@ class TensorMap(NamedTuple):
     coordinates: cute.Tensor
 
 
-def make_tensor_map(spec: GemmSpec, arguments: Arguments, name: str, box: Box, peers: int) -> TensorMap:
-    """On the host, for "a", "b" or "out". A list's kernel replaces it with each member's own."""
+class Maps(NamedTuple):
+    """A kernel's. An operand has one for each of its boxes."""
+
+    a: tuple[TensorMap, ...]
+    b: tuple[TensorMap, ...]
+    out: TensorMap | None
+    terms: tuple[TensorMap, ...]
+
+
+def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Maps:
+    """On the host. A list's kernel replaces them with each member's own."""
+    make, box = partial(_make_map, spec, arguments), layout.tma_out_box
+    return Maps(
+        tuple(make("a", box, layout.a.peers) for box in layout.a.boxes),
+        tuple(make("b", box, layout.b.peers) for box in layout.b.boxes if not spec.gather),
+        make("out", box) if box else None,
+        tuple(make(name, box) for name in spec.lined_up),
+    )
+
+
+def _bounded_axis(spec: GemmSpec, name: str) -> str | None:
+    """Columns past a tile's end are harmless to load, and quicker than zeros. Terms of a sum are not."""
+    if name == "out":
+        return "n" if spec.fitted or ragged_axis(spec) == "n" else None
+    return "k" if ragged_axis(spec) == "k" and name in ("a", "b") else None
+
+
+def _make_map(spec: GemmSpec, arguments: Arguments, name: str, box: Any, peers: int = 1) -> TensorMap:
     geometry, epilogue = arguments.geometry, spec.epilogue
     strides = getattr(geometry.strides, name)
-    stride = strides.row if box.outer_axis == ROW[name].axes[0] else strides.col
+    stride = strides.row if box.outer_axis == ("k" if name == "b" else "m") else strides.col
     extents = {"m": geometry.m, "n": geometry.n, "k": geometry.k}
-    if name != "out":
+    if name not in RESULT_SHAPED:
         extents.update(m=geometry.m * epilogue.halves_m, n=geometry.n * epilogue.halves_n)
-    inner = Int32(extents[box.inner_axis])
-    if box.outer_axis == ragged_axis(spec):
-        layout = cute.make_layout(
-            (inner, _RANGE, 2**31 - 1, 2**31 - 1), stride=(1, stride, Int64(_WRAP) - stride, stride)
-        )
-    else:
-        entries = geometry.batches * geometry.splits if name == "out" else geometry.batches
-        entries = Int32(ptx.select(strides.batch != 0, entries, 1))
-        layout = cute.make_layout(
-            (inner, Int32(extents[box.outer_axis]), entries), stride=(1, stride, strides.batch)
-        )
+    bounded = _bounded_axis(spec, name)
+    modes: list[Any] = [
+        (_RANGE if axis == bounded else Int32(extents[axis]), step)
+        for axis, step in ((box.inner_axis, 1), (box.outer_axis, stride))
+    ]
+    if bounded:
+        unit = _unit(box, bounded)
+        step = stride if bounded == box.outer_axis else Int64(unit)
+        modes += [(2**31 - 1, Int64(_WRAP * unit) - step), (2**31 - 1, step)]
+    if box.outer_axis != ragged_axis(spec):
+        entries = geometry.batches * (geometry.splits if name == "out" and not spec.fitted else 1)
+        modes += [(Int32(ptx.select(strides.batch != 0, entries, 1)), strides.batch)]
+    shape, steps = zip(*modes, strict=True)
+    layout = cute.make_layout(shape, stride=steps)
     pointer = cute.make_ptr(
         _STORAGE[box.itemsize],
         getattr(arguments.addresses, name),
@@ -61,7 +91,7 @@ def make_tensor_map(spec: GemmSpec, arguments: Arguments, name: str, box: Box, p
             cpasync.CopyBulkTensorTileG2SMulticastOp() if peers > 1 else cpasync.CopyBulkTensorTileG2SOp()
         )
     # As tf32, TMA rounds to nearest while it loads. wgmma would only cut the low bits off.
-    internal_type = cutlass.TFloat32 if spec.tf32 and name != "out" else None
+    internal_type = cutlass.TFloat32 if spec.tf32 and name in ("a", "b") else None
     shared = cute.make_composed_layout(_swizzle(box), 0, _box_layout(box))
     atom, coordinates = cpasync.make_tiled_tma_atom(
         operation,
@@ -76,11 +106,21 @@ def make_tensor_map(spec: GemmSpec, arguments: Arguments, name: str, box: Box, p
 class TmaView:
     """One group's part of an array, inside the kernel. A whole warp calls its methods."""
 
-    def __init__(self, spec: GemmSpec, tensor_map: TensorMap, name: str, box: Box, group: Group) -> None:
+    def __init__(
+        self, spec: GemmSpec, tensor_map: TensorMap, box: Box, name: str, group: Group, once: Any = None
+    ) -> None:
+        """If `once` is not 0 at run time, L2 is told that the lines will not be read again."""
         self.map = tensor_map
         self.box = box
-        self.ragged = box.outer_axis == ragged_axis(spec)
+        self.bounded = _bounded_axis(spec, name)
+        self.stacked = box.outer_axis != ragged_axis(spec)
         self.options: dict[str, Any] = {}
+        if once is not None:
+            policy = "createpolicy.fractional.L2::evict_{}.b64 $0, 1.0;"
+            first, usual = (
+                ptx.asm(policy.format(kind), [Int64], pure=True)[0] for kind in ("first", "normal")
+            )
+            self.options["cache_policy"] = ptx.select(once != 0, first, usual)
         if group.listed:
             address = group.record(ListRecord.TENSOR_MAPS + 16 * SLOT[name])
             # Another map may have had this address, and TMA caches maps by address. The host wrote this
@@ -96,25 +136,31 @@ class TmaView:
             self.entry = ptx.select(getattr(geometry.strides, name).batch != 0, entry, 0)
 
     def load(
-        self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32, barrier: Int32, blocks: Any
+        self, shared: Int32, inner: Int32, outer: Int32, end: Int32, barrier: Int32, blocks: Any
     ) -> None:
-        """Fetch a box, multicast if `blocks` is a mask. Only a ragged axis heeds `outer_end`."""
-        tSbox, tGbox = self._partition(shared, inner, outer, outer_end)
+        """Fetch a box, multicast if `blocks` is a mask. Only a bounded axis heeds `end`."""
+        tSbox, tGbox = self._partition(shared, inner, outer, end)
         options = self.options if blocks is None else {**self.options, "mcast_mask": cutlass.Int16(blocks)}
         pointer = cute.make_ptr(Int64, barrier, cutlass.AddressSpace.smem, assumed_align=8)
         cute.copy(self.map.atom, tGbox, tSbox, tma_bar_ptr=pointer, **options)
 
-    def store(self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> None:
-        cute.copy(self.map.atom, *self._partition(shared, inner, outer, outer_end), **self.options)
+    def prefetch(self, inner: Int32, outer: Int32) -> None:
+        """Bring a box into L2."""
+        cute.prefetch(self.map.atom, self._partition(Int32(0), inner, outer, outer)[1])
 
-    def _partition(self, shared: Int32, inner: Int32, outer: Int32, outer_end: Int32) -> Any:
+    def store(self, shared: Int32, inner: Int32, outer: Int32, end: Int32) -> None:
+        cute.copy(self.map.atom, *self._partition(shared, inner, outer, end), **self.options)
+
+    def _partition(self, shared: Int32, inner: Int32, outer: Int32, end: Int32) -> Any:
         box = self.box
-        corner: tuple[Any, ...]
-        if self.ragged:
-            count = cutlass.max(cutlass.min(outer_end - outer, box.outer), 0)
-            corner = (inner, _RANGE - count, _RANGE, outer + count)
-        else:
-            corner = (inner, outer, self.entry)
+        corner: tuple[Any, ...] = (inner, outer)
+        if self.bounded:
+            is_outer, unit = self.bounded == box.outer_axis, _unit(box, self.bounded)
+            first, size = (outer, box.outer) if is_outer else (inner, box.inner)
+            count = cutlass.max(cutlass.min(end - first, size), 0)
+            corner = (inner, _RANGE - count) if is_outer else (_RANGE - count, outer)
+            corner += (_RANGE // unit, (first + count) >> (unit.bit_length() - 1))
+        corner += (self.entry,) * self.stacked
         mShifted = cute.domain_offset(corner, self.map.coordinates)
         gBox = cute.local_tile(
             mShifted[(None, None, *[0] * (len(corner) - 2))], (box.inner, box.outer), (0, 0)
@@ -124,6 +170,10 @@ class TmaView:
         return cpasync.tma_partition(
             self.map.atom, 0, cute.make_layout(1), cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
         )
+
+
+def _unit(box: Box, bounded: str) -> int:
+    return 1 if bounded == box.outer_axis else 16 // box.itemsize
 
 
 def _swizzle(box: Box) -> cute.Swizzle:

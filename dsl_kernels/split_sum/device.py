@@ -21,7 +21,7 @@ IN_FLIGHT = 8  # Chunks that a thread reads before it adds any.
 
 @cute.jit
 def launch(spec: Constexpr, geometry: Geometry, *flat: Call) -> None:
-    arguments = arguments_of(spec.epilogue, geometry, flat, {"a"})._replace(groups=None, counter=None)
+    arguments = arguments_of(spec.epilogue, geometry, flat, {"a"})._replace(groups=None, scratch=None)
     lines, length, width = _shape(spec, geometry)
     runs = geometry.batches * Int64(lines) * Int64(count_blocks(length, width))
     passes.launch(

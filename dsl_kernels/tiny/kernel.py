@@ -30,7 +30,7 @@ def launch_complex(
 
 
 def _launch(spec: Any, arguments: Arguments, stream: Any, imaginary: tuple[Any, Any]) -> None:
-    _products(spec, arguments._replace(counter=None), *imaginary).launch(
+    _products(spec, arguments._replace(scratch=None), *imaginary).launch(
         grid=(Int32(arguments.geometry.blocks), 1, 1),
         block=(THREADS, 1, 1),
         min_blocks_per_mp=spec.config.resident,

@@ -36,6 +36,14 @@ class HopperConstants(Constants):
     power_*: time lost to the power limit. power_pingpong scales the arithmetic's part of it."""
 
 
+class FittedConstants(Constants):
+    """band_line, swept_line: asked of L2, of the operand that a whole wave reads and of the other.
+    band_multicast, lone_line: more, where SMs of one group do not merge their requests.
+    element, and after it unswapped to loaded: the epilogue. late: terms that found no slot before it.
+    exchange, team, sent: adding parts in a cluster. stream, part, streamed: through scratch.
+    crowded: starting once the kernel before has left. The others are as in `HopperConstants`."""
+
+
 class PortableConstants(Constants):
     """stage_us, unaligned_stage, tile and *_latency are what a block waits for; the other costs of a stage or
     an element keep its SM busy. unaligned_row: however short it is. skipped: results outside the array."""
@@ -62,6 +70,7 @@ class CublasPassConstants(Constants):
 PATH: Final = Path(__file__).with_suffix(".json")
 _STORED: Final = json.loads(PATH.read_text())
 HOPPER: Final = HopperConstants(_STORED["hopper"].items())
+FITTED: Final = FittedConstants(_STORED["fitted"].items())
 PORTABLE: Final = PortableConstants(_STORED["portable"].items())
 TINY: Final = TinyConstants(_STORED["tiny"].items())
 PASSES: Final = PassConstants(_STORED["passes"].items())

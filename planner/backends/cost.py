@@ -45,6 +45,11 @@ def positive(value: float) -> float:
     return (value + abs(value)) / 2
 
 
+def smaller(one: float, other: float) -> float:
+    """Like `min`, on arrays too."""
+    return (one + other - abs(one - other)) / 2
+
+
 def wave_footprint(device: Device, tile_elements: int, depth_bytes: float) -> tuple[float, float]:
     """The operands' bytes for a square wave of tiles, and the share of them that L2 does not keep."""
     size = 2 * (device.sms * tile_elements) ** 0.5 * depth_bytes

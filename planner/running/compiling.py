@@ -34,16 +34,13 @@ def prepare_every_bucket(checked: Checked, options: Options) -> None:
     jit.start_building(kernel for winner in winners for kernel in winner.kernels)
 
 
-def stand_in(checked: Checked, options: Options, winner: Candidate) -> Candidate | None:
-    """If the winner is not built, the fastest that is and gives its bits. The winner is then started."""
-    order_of_sum = getattr(winner.backend, "order_of_sum", None)
-    if resources.chosen() == 0 or not (order_of_sum and (order := order_of_sum(winner))):
+def stand_in(options: Options, winner: Candidate) -> Candidate | None:
+    """If the winner is not built, one that is and gives its bits. The winner is then started."""
+    alike = getattr(winner.backend, "alike", None) if isinstance(options.backend, str) else None
+    if resources.chosen() == 0 or not alike or all(map(jit.is_built, winner.kernels)):
         return None
-    if all(map(jit.is_built, winner.kernels)):
-        return None
-    for other in placement.choices(checked, options).candidates:
-        if other.backend is winner.backend and order_of_sum(other) == order:
-            if all(map(jit.is_built, other.kernels)):
-                jit.start_building(winner.kernels)
-                return other if any(map(jit.is_building, winner.kernels)) else None
+    for other in alike(winner):
+        if all(map(jit.is_built, other.kernels)):
+            jit.start_building(winner.kernels)
+            return other if any(map(jit.is_building, winner.kernels)) else None
     return None

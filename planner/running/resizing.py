@@ -197,7 +197,7 @@ class Resizer:
             )
             if edge > 2 and (steps := _growth(checked, less)) is not None:  # One row has other strides.
                 winner = self._select(checked)
-                other = compiling.stand_in(checked, self._options, winner) if may_stand_in else None
+                other = compiling.stand_in(self._options, winner) if may_stand_in else None
                 bucket = _bucket(self._bind(checked, other or winner), less, edge, steps, other is not None)
                 self._meet(known, checked)
                 if other:

@@ -1,5 +1,6 @@
 """The Hopper kernel compiles, with no GPU, to the intended instructions, and fits in shared memory."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -11,6 +12,7 @@ from dsl_kernels.spec import EpilogueSpec, GemmSpec, OperandSpec
 COOPERATIVE = HopperConfig(128, 256, cluster_m=2)
 PINGPONG = HopperConfig(64, 64, pingpong=True)
 RAGGED = HopperConfig(128, 32, cluster_n=2, pingpong=True, narrowing=16, dynamic=True)
+FITTED = HopperConfig(64, 32, cluster_n=2, pingpong=True, narrowing=8)
 EVERY_KERNEL_HAS = [
     "cp.async.bulk.tensor",
     "mbarrier.try_wait",
@@ -58,6 +60,19 @@ KERNELS = {
             "st.async",
         ],
         [],
+    ),
+    "fitted, with c": (
+        replace(spec_of(FITTED, axes="kkm", transposed=True, terms=(("c", "bfloat16"),)), lined_up=("c",)),
+        [
+            "m64n8k16",
+            "m64n24k16",
+            "tensor.5d.global",
+            "st.async",
+            "ld.acquire.gpu",
+            "ldmatrix",
+            "prefetch.tensor",
+        ],
+        ["atom.", "ld.global.u16"],
     ),
     "ragged sum": (spec_of(PINGPONG, axes="mnn", form="ragged_k"), ["tensor.4d.shared"], []),
     "list in tf32": (

@@ -74,7 +74,7 @@ ROWS = [2, 3, 5, 17, 18, 63, 64, 100, 127, 129, 500, 512, 999, 1023, 1030, 4099]
 
 
 def essence(result, launches):
-    """What decides the result: all but the addresses, the grid, the band and the layout of the parts."""
+    """What decides the result: not the addresses, the grid, the band, the stages or the parts' layout."""
     kept = [result.shape]
     for kernel, arguments in launches:
         if "gather" in kernel.entry:
@@ -84,11 +84,16 @@ def essence(result, launches):
         else:
             geometry = Geometry(*arguments[0])
             strides = list(map(tuple, geometry.strides))
-            if geometry.splits > 1:
+            if geometry.splits > 1 and not geometry.fit[0]:
                 del strides[0 if "split_sum" in kernel.entry else 2]
             present = [bool(address) for address in arguments[1:-4]]
             kept.append(
-                (kernel, geometry._replace(blocks=0, band=0, strides=strides), present, arguments[-3:])
+                (
+                    kernel,
+                    geometry._replace(blocks=0, band=0, strides=strides, fit=tuple(geometry.fit)[:3]),
+                    present,
+                    arguments[-3:],
+                )
             )
     launches.clear()
     return kept

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from schedulers import model
-from schedulers.block import UNOWNED, Block
+from schedulers.block import UNOWNED, WHOLE, Block
 
 blocks = st.builds(Block, st.sampled_from([2, 4, 8]), st.sampled_from([2, 6, 8]), st.integers(1, 4))
 extents = st.integers(0, 24)
@@ -49,6 +49,24 @@ def test_persistent_covers_every_entry(block, m, n, k, batches, splits, band):
         assert (writes([tile for tile in tiles if tile.split == split], block, (batches, m, n)) == 1).all()
 
 
+@given(blocks, extents, extents, st.integers(1, 24), st.integers(1, 3), splits, bands, splits, extents)
+def test_fitted_tiles_cover_every_entry_and_split_only_the_last(
+    block, m, n, k, batches, splits, band, pieces, whole
+):
+    tiles = list(model.fitted(block, m, n, k, batches, splits, band, pieces, whole))
+    widths = [-((tile.col - tile.col_end) // block.n) for tile in tiles]
+    assert max(widths, default=0) - min(widths, default=0) <= 1
+    widest = block._replace(n=block.n * max(widths, default=0))
+    assert (
+        visits([tile for tile in tiles if tile.col < tile.col_end], widest, (batches, m, n, k)) == 1
+    ).all()
+    parts = [tile for tile in tiles if tile.split != WHOLE]
+    assert parts == (tiles[whole:] if splits > 1 else [])
+    for place, part in enumerate(parts):  # A part finds the others by their distance from it.
+        first = parts[place - part.split]
+        assert (first.split, first[:5]) == (0, part[:5])
+
+
 @given(blocks, st.sampled_from("mn"), extents, extents, bands, any_boundaries, st.booleans(), st.booleans())
 def test_ragged_rows_and_columns_go_to_their_owners(block, ragged, m, n, band, bounds, has_start, balanced):
     tiles = list(model.grouped(block, ragged, m, n, 7, 1, band, bounds, has_start, 2 * balanced))
@@ -77,7 +95,7 @@ def test_lists_cover_every_product(block, sizes, band):
 
 @given(st.integers(0, 50), st.integers(0, 500), st.integers(1, 16), st.integers(1, 20))
 def test_splits_are_whole_steps_spread_evenly(begin, length, step, splits):
-    parts = model.split_terms(begin, begin + length, step, splits)
+    parts = model.even_parts(begin, begin + length, step, splits)
     steps = [-((first - last) // step) for first, last in parts]
     assert max(steps) - min(steps) <= 1
     assert sum(steps) == -(-length // step)

@@ -7,6 +7,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.spec import Geometry
+from schedulers.fitted import FittedScheduler
 from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
@@ -15,7 +16,7 @@ from schedulers.tile import DONE, Block
 
 @dataclass(frozen=True)
 class VisitSpec:
-    kind: str  # "dense", "list", or the ragged axis
+    kind: str  # "dense", "fitted", "list", or the ragged axis
     block: Block
     wide: bool = False
     balance: int = 0
@@ -51,6 +52,9 @@ def _scheduler(spec, geometry, table):
     splits, band = Int32(geometry.splits), Int32(geometry.band)
     if spec.kind == "dense":
         return PersistentScheduler(spec.block, m, n, k, groups, splits, band)
+    if spec.kind == "fitted":
+        pieces, whole = Int32(geometry.fit.pieces), Int32(geometry.fit.whole)
+        return FittedScheduler(spec.block, m, n, k, groups, splits, band, pieces, whole)
     if spec.kind == "list":
         return ListScheduler(spec.block, groups, band, table, 5)
     boundaries = Boundaries(table, spec.wide, Int32(geometry.has_start))

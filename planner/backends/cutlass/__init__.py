@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from math import prod
 from typing import Any, Final
@@ -15,7 +16,7 @@ from dsl_kernels.operands import IN_FORMULA
 from dsl_kernels.portable.config import LEAST_CAPABILITY
 from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee, over_outer_batches
 from planner.backends.cutlass import timing
-from planner.backends.cutlass.choices import choices, has_split_form, labelled, least_splits
+from planner.backends.cutlass.choices import choices, has_split_form, labelled, least_splits, with_splits
 from planner.backends.cutlass.lists import ListRunner
 from planner.backends.cutlass.lowering import lower
 from planner.backends.cutlass.portable import PORTABLE
@@ -60,17 +61,17 @@ class CutlassBackend:
         )
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
-        return self._legal(choices(innermost_batch(problem), device), problem, device)
+        return self.legal(choices(innermost_batch(problem), device), problem, device)
 
     def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
-        return self._legal(labelled(config, innermost_batch(problem), device), problem, device)
+        return self.legal(labelled(config, innermost_batch(problem), device), problem, device)
 
     def kernel_of(self, candidate: Candidate) -> dict[str, Any]:
         choice = candidate.detail.choice
         tile, schedule = choice.config, str(choice).removeprefix(f"{choice.family.name} ").partition(" ")[2]
         return {"family": choice.family.name, "tile": (tile.m, tile.n), "schedule": schedule or "plain"}
 
-    def _legal(self, menu: Iterable[Choice], problem: Problem, device: Device) -> list[Candidate]:
+    def legal(self, menu: Iterable[Choice], problem: Problem, device: Device) -> list[Candidate]:
         inner = innermost_batch(problem)
         candidates = []
         for choice in menu:
@@ -82,10 +83,10 @@ class CutlassBackend:
         choice, device = candidate.detail.choice, candidate.device
         if least_splits(problem) > choice.splits:
             return None
-        try:
-            return self.candidate(problem, device, lower(innermost_batch(problem), device, choice))
-        except IllegalChoiceError:
-            return None
+        if choice.pieces:  # As many as there were, since they decide which tiles are split.
+            choice = replace(choice, pieces=candidate.detail.geometry.fit.pieces)
+        found = self.legal([choice], problem, device)
+        return replace(found[0], config=candidate.config) if found else None
 
     def candidate(self, problem: Problem, device: Device, route: Route) -> Candidate:
         launches = prod(problem.batch[:-1])
@@ -103,7 +104,17 @@ class CutlassBackend:
     def order_of_sum(self, candidate: Candidate) -> Hashable:
         """Candidates of one problem that agree in this, unless it is None, give the same bits."""
         choice = candidate.detail.choice
-        return (choice.family, choice.splits) if choice.family.has_one_order else None
+        return (choice.family, choice.splits) if choice.family.has_one_order and not choice.streams else None
+
+    def alike(self, candidate: Candidate) -> Iterator[Candidate]:
+        """One for each kernel that can give the same bits, in no more scratch."""
+        problem, device, order = candidate.problem, candidate.device, self.order_of_sum(candidate)
+        for choice in (
+            with_splits(candidate.detail.choice.splits, innermost_batch(problem), device) if order else ()
+        ):
+            for other in self.legal([choice], problem, device):
+                if self.order_of_sum(other) == order and other.workspace <= candidate.workspace:
+                    yield other
 
     def kernels(self, candidate: Candidate) -> list[jit.Kernel]:
         require_dsl()
@@ -145,7 +156,10 @@ def _notes(route: Route) -> list[str]:
         for name, operand in zip(names, (route.spec.a, route.spec.b), strict=True)
         if not operand.aligned
     ]
-    return notes + [f"sums {route.choice.splits} parts of K in a second kernel"] * bool(route.finish)
+    choice = route.choice
+    inside = "across a cluster" if choice.in_cluster else "for its last wave"
+    where = "in a second kernel" if route.finish else inside
+    return notes + [f"sums {route.geometry.splits} parts of K {where}"] * (route.geometry.splits > 1)
 
 
 @cache

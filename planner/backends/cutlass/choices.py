@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from math import ceil, isqrt
 from typing import Final
 
-from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, exact_integer_depth
+from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, HALF, exact_integer_depth
 from dsl_kernels.hopper.config import LINE_BYTES
+from planner.backends.cutlass.fitted_menu import KERNELS, fitted_choices
 from planner.backends.cutlass.hopper import HOPPER
 from planner.backends.cutlass.portable import PORTABLE
 from planner.backends.cutlass.routes import Choice, count_tiles
@@ -18,13 +20,26 @@ from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import Form, Problem
 
+_FITTED: Final = 3
+_LEAST_FITTED_SIDE: Final = 512
+_LABEL: Final = re.compile(
+    r"(?P<tile>.+?)(?: pieces (?P<pieces>[1-9]\d*))?"
+    r"(?: (?P<how>split|cluster-k|stream-k) (?P<splits>[1-9]\d*))?"
+)
 _LEAST_STAGES_TO_SPLIT: Final = 12
 _LEAST_STAGES_IN_A_SPLIT: Final = 4
 _LEAST_STAGES_IN_A_LONG_SPLIT: Final = 32
 
 
-def choices(problem: Problem, device: Device) -> Iterator[Choice]:
-    """Some may prove illegal. Those of the portable kernel do only with an index."""
+def choices(problem: Problem, device: Device, most_fitted: int | None = _FITTED) -> Iterator[Choice]:
+    """Some may prove illegal. Those of the portable kernel do only with an index.
+
+    Of the fitted tiles come the fastest few; with None, all, and all that they would displace.
+    """
+    fitted = list(islice(_fitted(problem, device), most_fitted))
+    yield from fitted
+    if fitted and most_fitted and _is_best_fitted(problem):
+        return
     least = least_splits(problem)
     for whole, divisible in _tilings(problem, device):
         if whole.config.cluster <= device.sms:
@@ -33,10 +48,26 @@ def choices(problem: Problem, device: Device) -> Iterator[Choice]:
                 yield replace(whole, splits=splits)
 
 
+def with_splits(splits: int, problem: Problem, device: Device) -> Iterable[Choice]:
+    """For each kernel, a choice that cuts the sum of every tile into this many parts."""
+    spare = (replace(kernel, splits=splits, pieces=1, in_cluster=splits > 1) for kernel in KERNELS)
+    found: dict[Hashable, Choice] = {}
+    for choice in chain(choices(problem, device, None), spare if _may_fit(problem, device) else ()):
+        if choice.splits == splits and not choice.streams:
+            found.setdefault((choice.config, choice.swapped), choice)
+    return found.values()
+
+
 def labelled(words: str, problem: Problem, device: Device) -> Iterator[Choice]:
     """The choice that reads like this, however slow, if the menu has it for such problems at some size."""
-    tile, _, parts = words.partition(" split ")
-    splits, least = int(parts or 1), least_splits(problem)
+    if not (label := _LABEL.fullmatch(words)):
+        return
+    tile, splits, least = label["tile"], int(label["splits"] or 1), least_splits(problem)
+    if label["pieces"]:
+        if _may_fit(problem, device) and (splits == 1 or can_split(problem)):
+            cut = splits, int(label["pieces"]), label["how"] == "cluster-k"
+            yield from (Choice(HOPPER, k.config, k.swapped, *cut) for k in KERNELS if str(k) == tile)
+        return
     for whole, divisible in _tilings(problem, device, any_size=True):
         most = _count_stages(problem) if divisible and can_split(problem) else least
         if str(whole) == tile and whole.config.cluster <= device.sms and least <= splits <= max(most, least):
@@ -45,8 +76,28 @@ def labelled(words: str, problem: Problem, device: Device) -> Iterator[Choice]:
 
 def is_on_the_menu(words: str) -> bool:
     """Whether some problem has a choice that reads like this."""
-    tile = re.sub(r"( swapped)?( split \d+)?$", "", words)
-    return tile in map(str, HOPPER.configs() | PORTABLE.configs() | TINY.configs())
+    configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs() | {kernel.config for kernel in KERNELS}
+    label = _LABEL.fullmatch(words)
+    return label is not None and label["tile"].removesuffix(" swapped") in map(str, configs)
+
+
+def _may_fit(problem: Problem, device: Device) -> bool:
+    return (
+        problem.form is Form.DENSE
+        and problem.k > 0
+        and problem.a.dtype in HALF
+        and HOPPER.serves(problem, device)
+    )
+
+
+def _fitted(problem: Problem, device: Device) -> Iterable[Choice]:
+    return fitted_choices(problem, device, can_split(problem)) if _may_fit(problem, device) else ()
+
+
+def _is_best_fitted(problem: Problem) -> bool:
+    """Other tiles win only on small or shallow products, and on those that need many parts of K."""
+    is_thin = max(problem.m, problem.n) < _LEAST_FITTED_SIDE
+    return problem.batch[-1] == 1 and problem.k >= _LEAST_FITTED_SIDE and not is_thin
 
 
 def can_split(problem: Problem) -> bool:

@@ -13,7 +13,7 @@ from dsl_kernels.spec import GemmSpec
 from planner.backends import constants
 from planner.backends.base import Guarantee
 from planner.backends.cost import Piece
-from planner.backends.cutlass import hopper_timing
+from planner.backends.cutlass import fitted_timing, hopper_timing
 from planner.backends.cutlass.orientation import Stack, common_spec
 from planner.backends.cutlass.routes import Array, Choice, Family, IllegalChoiceError, Route, count_tiles
 from planner.backends.cutlass.tiling import tiling_of
@@ -28,6 +28,7 @@ _MOST_NARROW_TILES: Final = 4
 class Hopper(Family):
     name = "wgmma"
     has_one_order = True
+    loads_terms = True
 
     def serves(self, problem: Problem, device: Device) -> bool:
         # wgmma reads other types only along K, and TMA cannot start a line at a group's boundary.
@@ -64,9 +65,11 @@ class Hopper(Family):
 
     def finished(self, spec: GemmSpec) -> GemmSpec | str:
         # The code is the same under a limit and, without TMA's store, for every alignment.
-        return kernel.refusal(spec) or replace(
-            spec, out=replace(spec.out, aligned=kernel.stores_by_tma(spec)), limited=False
-        )
+        by_tma = kernel.stores_by_tma(spec)
+        spec = replace(spec, out=replace(spec.out, aligned=by_tma), limited=False)
+        if not (by_tma and kernel.refusal(spec) is None):  # Threads can load what has no room.
+            spec = replace(spec, lined_up=())
+        return kernel.refusal(spec) or spec
 
     def clusters(self, problem: Problem, device: Device, config: Any, tiles: int) -> int:
         if problem.k == 0:
@@ -81,12 +84,16 @@ class Hopper(Family):
         return min(tiles, device.sms // config.cluster)
 
     def piece(self, problem: Problem, device: Device, route: Route) -> Piece:
+        if route.spec.fitted:
+            fit, tiles = route.geometry.fit, fitted_timing.Tiles.of(route.spec)
+            cut = fit.pieces, fit.cluster_k, route.geometry.splits // fit.cluster_k
+            return Piece(fitted_timing.work_of(problem, device, tiles, *cut), constants.FITTED)
         tiling = tiling_of(problem, route.choice)
         return Piece(hopper_timing.work_of(problem, device, route, tiling), constants.HOPPER)
 
     def boxes(self, spec: GemmSpec) -> list[kernel.Box]:
         layout = kernel.SharedLayout(spec)
-        return [layout.a.box, layout.b.box, *filter(None, [layout.tma_out_box])]
+        return [*layout.a.boxes, *layout.b.boxes, *filter(None, [layout.tma_out_box])]
 
     def guarantee(self, problem: Problem, native: Guarantee) -> Guarantee:
         bound = (

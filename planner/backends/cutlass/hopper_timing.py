@@ -171,8 +171,8 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     # uneven times, which soon puts them out of step.
     common = b_lines * (geometry.m > config.m) if geometry.band > 0 else a_lines * (geometry.n > config.n)
     common *= (in_step and config.cluster == 1) / (1 if spec.out.aligned else rounds)
-    a_straddles, a_splits = _misfit(geometry.strides.a, size, LINE_BYTES)
-    b_straddles, b_splits = _misfit(geometry.strides.b, size, LINE_BYTES)
+    a_straddles, a_splits = misfit(geometry.strides.a, size, LINE_BYTES)
+    b_straddles, b_splits = misfit(geometry.strides.b, size, LINE_BYTES)
 
     out_rows, out_columns = rows / epilogue.halves_m, columns / epilogue.halves_n
     if problem.form is Form.DENSE:  # With few waves it is a whole tile that ends last, and not a mean one.
@@ -186,7 +186,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     slots = out_rows * boxes_across * box_columns if box.inner_axis == "n" else layout.rows * out_columns
     halves, activated = 1 + epilogue.gated, not ACTIVATIONS[epilogue.activation].selects
     ranks = [len(epilogue.axes_of(name)) for name, _ in epilogue.terms]
-    out_straddles, out_splits = _misfit(geometry.strides.out, out_size, box.line_bytes)
+    out_straddles, out_splits = misfit(geometry.strides.out, out_size, box.line_bytes)
 
     read_us, write_us = memory_times(device, route, tiling)
     wave_bytes, missed = wave_footprint(device, config.m * config.n, tiling.stages * LINE_BYTES)
@@ -240,7 +240,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     )
 
 
-def _misfit(strides: Strides, itemsize: int, line_bytes: int) -> tuple[float, float]:
+def misfit(strides: Strides, itemsize: int, line_bytes: int) -> tuple[float, float]:
     """For each 128 bytes that are moved: how often a line of L2 is entered midway, and how often a sector."""
     step = gcd(max(strides.row, strides.col) * itemsize, LINE_BYTES)
     return 1 - step / LINE_BYTES, (step < _SECTOR_BYTES) * LINE_BYTES / line_bytes

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import lru_cache
-from typing import Final
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.spec import (
@@ -15,14 +14,17 @@ from dsl_kernels.spec import (
     TileConfig,
 )
 from dsl_kernels.split_sum import SplitSumSpec
+from planner.backends.cutlass.fitting import fitted
 from planner.backends.cutlass.orientation import (
     common_spec,
     kernel_form,
+    lined_up,
     stacks_of,
     stacks_of_member,
     strides_of,
 )
 from planner.backends.cutlass.routes import (
+    BAND_ELEMENTS,
     Array,
     Choice,
     Family,
@@ -37,8 +39,6 @@ from planner.model.integers import ceil_div
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form, Problem
 
-_BAND_ELEMENTS: Final = 2048  # About the side of the square that one wave of large tiles covers.
-
 
 def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     """For a problem with one batch axis. Raises IllegalChoiceError."""
@@ -50,12 +50,19 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     kind, geometry, (a, b) = _oriented(problem, family, choice.swapped)
     geometry = geometry._replace(blocks=blocks, band=_band(problem, choice), splits=choice.splits)
     finish = None
-    if choice.splits > 1:
+    if choice.splits > 1 and not choice.pieces:
         finish, geometry = _split(geometry, kind.epilogue, device.sm_limit)
     spec = _specialised(kind, family, config, finish and finish.spec.parts, device.sm_limit > 0)
     if isinstance(spec, str):
         raise IllegalChoiceError(spec)
+    if choice.pieces:
+        geometry = fitted(geometry, spec, choice, device)
     return Route(choice, (a[2], b[2]), spec, geometry, finish, device.sm_limit)
+
+
+def kind_of(problem: Problem, family: Family, swapped: bool) -> GemmSpec:
+    """The spec that no tile has been chosen for yet."""
+    return _oriented(problem, family, swapped)[0]
 
 
 @lru_cache(maxsize=4096)
@@ -65,7 +72,7 @@ def _specialised(
     """No size enters here. With `parts`, the kernel only writes its accumulators."""
     if parts:
         bare = EpilogueSpec(parts.dtype, parts.dtype, exact=parts.dtype == "int32")
-        kind = replace(kind, out=parts, epilogue=bare)
+        kind = replace(kind, out=parts, epilogue=bare, lined_up=())
     return family.finished(replace(kind, config=config, limited=limited, short=kind.form != "list"))
 
 
@@ -95,6 +102,8 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     flags = problem.precision == "tf32", wide_offsets, gather, swapped
     kind = GemmSpec(TileConfig(0, 0), a[1], b[1], out, epilogue, form, *flags)
+    if family.loads_terms and not members:
+        kind = replace(kind, lined_up=lined_up(problem, epilogue, out))
 
     terms = {} if members else {name: strides_of(problem[name], swapped) for name, _ in problem.terms}
     strides = OperandStrides(a[0].strides, b[0].strides, outs[0].strides, **terms)
@@ -129,8 +138,11 @@ def _band(problem: Problem, choice: Choice) -> int:
     ragged = problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS)
     across_rows = problem.form is Form.RAGGED_ROWS if ragged else problem.m <= problem.n
     extent, size = (problem.m, problem.n)[not across_rows], choice.tile()[not across_rows]
+    if choice.pieces and across_rows == choice.swapped:
+        pieces = choice.count_pieces(extent)
+        extent = pieces * (size := ceil_div(extent, pieces))
     # A ragged sum's groups are short, so L2 holds more of their operand.
-    band = max(1, round(_BAND_ELEMENTS * (2 if problem.form is Form.RAGGED_SUM else 1) / size))
+    band = max(1, round(BAND_ELEMENTS * (2 if problem.form is Form.RAGGED_SUM else 1) / size))
     if not ragged:  # Equal bands, so that the last is not a thin one.
         blocks = ceil_div(extent, size)
         band = ceil_div(blocks, max(1, round(blocks / band)))

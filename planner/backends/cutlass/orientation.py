@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.spec import EpilogueSpec, OperandSpec, Strides
 from dsl_kernels.spec import Form as KernelForm
-from dsl_kernels.spec import OperandSpec, Strides
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form, Operand, Problem
 
@@ -67,28 +67,34 @@ class Stack:
         return replace(self, strides=Strides(batch * (self.shape[0] > 1), row, col), alignment=FULL_ALIGNMENT)
 
 
+def _stack(problem: Problem, swapped: bool, name: str, axes: str, whole: tuple[int, int] = (0, 0)) -> Stack:
+    operand = problem[name]
+    count, *sides = problem.shape_of(name)
+    rows, cols = reversed(sides) if swapped else sides
+    shape, strides = (count if operand.batch_stride else 1, rows, cols), strides_of(operand, swapped)
+    return Stack(operand.dtype, axes, shape, strides, operand.alignment, (whole[swapped], whole[not swapped]))
+
+
 def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
     """The kernel's a, b and result."""
-
-    def stack(name: str, axes: str, whole: tuple[int, int]) -> Stack:
-        operand = problem[name]
-        count, *sides = problem.shape_of(name)
-        rows, cols = reversed(sides) if swapped else sides
-        whole_rows, whole_cols = reversed(whole) if swapped else whole
-        shape = (count if operand.batch_stride else 1, rows, cols)
-        return Stack(
-            operand.dtype,
-            axes,
-            shape,
-            strides_of(operand, swapped),
-            operand.alignment,
-            (whole_rows, whole_cols),
-        )
-
-    a = stack("a", "kn" if swapped else "mk", (0, 0))
-    b = stack("b", "mk" if swapped else "kn", (0, problem.out_n * (problem.gate == "halves")))
-    out = stack("out", "mn", (problem.m, problem.out_n))
+    a = _stack(problem, swapped, "a", "kn" if swapped else "mk")
+    b = _stack(
+        problem, swapped, "b", "mk" if swapped else "kn", (0, problem.out_n * (problem.gate == "halves"))
+    )
+    out = _stack(problem, swapped, "out", "mn", (problem.m, problem.out_n))
     return (b, a, out) if swapped else (a, b, out)
+
+
+def lined_up(problem: Problem, epilogue: EpilogueSpec, out: OperandSpec) -> tuple[str, ...]:
+    """The terms that can be moved in the same boxes as the result."""
+
+    def lines_up(name: str, dtype: str) -> bool:
+        is_paired = epilogue.interleaved and len(epilogue.halves_of(name)) > 1
+        if epilogue.axes_of(name) != "mn" or ITEMSIZE[dtype] != ITEMSIZE[out.dtype] or is_paired:
+            return False
+        return _stack(problem, epilogue.transposed, name, "mn").is_aligned_along(out.contiguous)
+
+    return tuple(name for name, dtype in epilogue.terms if lines_up(name, dtype))
 
 
 def stacks_of_member(member: Problem) -> tuple[Stack, Stack, Stack]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 from dsl_kernels import gemm, jit, split_sum
+from dsl_kernels.hopper.config import part_bytes
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec, Geometry, ListRecord, OperandSpec, TileConfig
 from dsl_kernels.split_sum import SplitSumSpec
@@ -18,6 +19,7 @@ from planner.model.devices import Device
 from planner.model.integers import ceil_div, round_up
 from planner.model.problem import MAX_EXTENT, Form, Problem
 
+BAND_ELEMENTS: Final = 2048  # About the side of the square that one wave of large tiles covers.
 _MOST_BLOCKS_PER_SM: Final = 4
 
 Array = tuple[Stack, OperandSpec, Pack | None]  # As the kernel reads it, perhaps from a copy.
@@ -28,6 +30,7 @@ class Family(ABC):
 
     name: str
     has_one_order = False  # Whether all its configurations add a sum's terms in the same order.
+    loads_terms = False  # Whether it has a use for `GemmSpec.lined_up`.
 
     @abstractmethod
     def configs(self) -> set[Any]:
@@ -74,9 +77,25 @@ class Choice:
     config: TileConfig
     swapped: bool = False  # The kernel computes the transposed product: wgmma's n can be small, its m cannot.
     splits: int = 1
+    pieces: int = 0  # If not 0, the tiles are fitted: the kernel's columns are cut into at least this many.
+    in_cluster: bool = False  # The parts of a fitted tile meet there, and not in scratch.
 
     def __str__(self) -> str:
-        return str(self.config) + " swapped" * self.swapped + f" split {self.splits}" * (self.splits > 1)
+        words = [
+            str(self.config),
+            *["swapped"] * self.swapped,
+            *[f"pieces {self.pieces}"] * bool(self.pieces),
+        ]
+        how = ("cluster-k" if self.in_cluster else "stream-k") if self.pieces else "split"
+        return " ".join(words + [f"{how} {self.splits}"] * (self.splits > 1))
+
+    @property
+    def streams(self) -> bool:
+        """Whether the last wave's tiles are split, with their parts passed through scratch."""
+        return self.pieces > 0 and self.splits > 1 and not self.in_cluster
+
+    def count_pieces(self, columns: int) -> int:
+        return max(self.pieces, ceil_div(columns, self.config.n * self.config.cluster_n))
 
     def tile(self) -> tuple[int, int]:
         """The rows of a and the columns of b that one cluster multiplies."""
@@ -118,7 +137,7 @@ class Route:
         """Where each piece of scratch starts, and the total. A list's counter is sent with its table."""
         sizes = {
             "table": 8 * ListRecord.WORDS * self.geometry.batches if self.spec.form == "list" else 0,
-            "counter": 4 * self.choice.config.dynamic,
+            "counter": 4 * self.choice.config.dynamic + self.choice.streams * self._streamed_bytes(),
             "a": self.packs[0].nbytes if self.packs[0] else 0,
             "b": self.packs[1].nbytes if self.packs[1] else 0,
             "parts": self.finish.parts_bytes if self.finish else 0,
@@ -128,6 +147,9 @@ class Route:
             starts[name] = total
             total += round_up(size, WORKSPACE_ALIGNMENT)
         return starts, total
+
+    def _streamed_bytes(self) -> int:
+        return self.geometry.blocks * part_bytes(self.choice.config)
 
     def kernels(self, arch: str) -> list[jit.Kernel]:
         finish = [split_sum.kernel(self.finish.spec, arch)] if self.finish else []
@@ -146,6 +168,9 @@ def count_tiles(problem: Problem, choice: Choice) -> int:
     if problem.form is Form.LIST:
         return sum(count_tiles(member, choice) for member in problem.members)
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
+    if choice.pieces:
+        rows, columns = (across, problem.m) if choice.swapped else (down, problem.n)
+        return problem.batch[-1] * rows * choice.count_pieces(columns)
     # Each group, and each range that no group owns, may end in a tile that is not full.
     if problem.form is Form.RAGGED_ROWS:
         return min(down + problem.groups + 1, problem.m) * across

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dsl_kernels import jit
-from dsl_kernels.spec import Geometry
+from dsl_kernels.spec import Fit, Geometry
 from schedulers import model
 from schedulers.block import Block
 from tests.support.arena import Arena
@@ -50,6 +50,15 @@ def test_dense():
         ).tolist()
         expected = model.persistent(BLOCK, m, n, k, batches, splits, band)
         check(expected, "dense", (m, n, k, batches), splits=splits, band=band)
+
+
+def test_fitted():
+    random, block = np.random.default_rng(0), Block(128, 8, 64)
+    for _ in range(20):
+        sizes = random.integers(1, (900, 900, 600, 4)).tolist()
+        splits, band, pieces, whole = random.integers((1, -5, 1, 0), (5, 6, 9, 30)).tolist()
+        expected = model.fitted(block, *sizes, splits, band, pieces, whole)
+        check(expected, "fitted", sizes, block=block, splits=splits, band=band, fit=Fit(pieces, whole))
 
 
 def test_lists():

@@ -1,0 +1,197 @@
+"""The work of a product in fitted tiles, and the time that it takes.
+
+All of it is arithmetic that NumPy can do on arrays, so that one pass weighs every way to cut a product.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dsl_kernels.formula import ACTIVATIONS
+from dsl_kernels.hopper.config import LINE_BYTES, MAX_STAGES, MMA_ROWS, SharedLayout, config_of
+from dsl_kernels.operands import ROW
+from dsl_kernels.spec import GemmSpec
+from planner.backends.constants import FittedConstants
+from planner.backends.cost import evicted_share, overlapped, positive, smaller
+from planner.backends.cutlass.fitting import count_slots
+from planner.backends.cutlass.hopper_timing import misfit
+from planner.backends.cutlass.orientation import strides_of
+from planner.backends.cutlass.routes import BAND_ELEMENTS
+from planner.backends.cutlass.tiling import stage_time
+from planner.model.devices import Device
+from planner.model.problem import Problem
+
+_RAMP_US = 6  # Shorter streams of reads end before they reach the memory's full rate.
+_SHARPNESS = 8  # Of `overlapped`.
+
+
+class Tiles(NamedTuple):
+    """What a kernel fixes: numbers, or an array of them for many kernels."""
+
+    swapped: Any
+    rows: Any
+    columns: Any  # The most.
+    cluster_m: Any
+    cluster_n: Any
+    pingpong: Any
+    ring_lines: Any  # The room for stages.
+    late_terms: Any  # The share of a tile's staged terms that have no slot until its epilogue starts.
+
+    @classmethod
+    def of(cls, spec: GemmSpec) -> Tiles:
+        config, layout = config_of(spec), SharedLayout(spec)
+        late = 1 - layout.term_slots / layout.boxes if spec.lined_up else 0
+        sides = config.m, config.n, config.cluster_m, config.cluster_n
+        return cls(spec.swapped, *sides, config.pingpong, layout.buffers_start // LINE_BYTES, late)
+
+
+class FittedWork(NamedTuple):
+    full_waves: float
+    last_share: float  # Of the SMs, in the last wave.
+    last_tiles: float  # The share of the tiles that it has.
+    stages: float
+    last_stages: float
+    pingpong: float
+    clustered: float
+    crowded: float  # Whether too few SMs are idle for a kernel like it to start early.
+
+    # For one block and stage. Lines are 128 bytes. The band's operand is the one that a wave has all of.
+    ring: float
+    mma_us: float
+    shared_lines: float
+    filled_lines: float
+    padding_lines: float
+    band_lines: float
+    band_multicast: float
+    swept_lines: float
+    swept_readers: float
+    straddling: float
+
+    # For one block and tile, in thousands.
+    elements: float
+    unswapped: float
+    activated: float
+    addends: float
+    staged_terms: float
+    late_terms: float
+    loaded_terms: float
+    teams: float  # The parts that meet in a cluster.
+    streamed: float  # Those that meet in scratch.
+
+    # For the whole product, at the memory's peak rate.
+    read_us: float
+    reread_us: float
+    write_us: float
+
+    def microseconds(self, c: FittedConstants) -> float:
+        own = overlapped(
+            _SHARPNESS,
+            self.mma_us * c.mma_factor,
+            (c.stage_ns + self.shared_lines * c.shared_line_ns + self.filled_lines * c.filled_line_ns) / 1e3,
+            c.latency_us / self.ring,
+        )
+        band = c.band_line_ns + self.band_multicast * c.band_multicast_ns
+        swept = c.swept_line_ns + c.lone_line_ns / self.swept_readers
+        l2 = (self.band_lines * band + self.swept_lines * swept) * (1 + self.straddling * c.straddling_factor)
+        l2, padding = l2 / 1e3, self.padding_lines * c.padding_line_ns / 1e3
+        stage = overlapped(_SHARPNESS, own, l2 + padding)
+        last_stage = overlapped(_SHARPNESS, own, l2 * self.last_share + padding)
+
+        each = c.element_ns + self.unswapped * c.unswapped_ns + self.activated * c.activation_ns
+        each += self.addends * c.addend_ns + self.staged_terms * c.staged_ns + self.late_terms * c.late_ns
+        each += self.loaded_terms * c.loaded_ns
+        epilogue = self.elements * each * (1 + self.pingpong * c.lone_epilogue_factor) / 1e3
+        loop = self.stages * stage
+        hidden = c.hidden_share * epilogue + positive(epilogue - loop) / 2
+        tile = loop + c.tile_us + epilogue + self.pingpong * (hidden - epilogue)
+
+        memory = (
+            self.read_us * c.read_factor + self.reread_us * c.reread_factor + self.write_us * c.write_factor
+        )
+        busy = overlapped(c.memory_sharpness, self.full_waves * tile, memory * (1 - self.last_tiles))
+        busy += overlapped(c.memory_sharpness, self.last_stages * last_stage, memory * self.last_tiles)
+        return self._start(c) + busy + self._reduction(c) + epilogue / self.teams + self._lost_to_power(c)
+
+    def _start(self, c: FittedConstants) -> float:
+        ramp = self.read_us / (self.read_us + _RAMP_US)
+        return c.launch_us + self.clustered * c.cluster_us + ramp * (c.ramp_us + self.crowded * c.crowded_us)
+
+    def _reduction(self, c: FittedConstants) -> float:
+        sent = self.elements * (1 - 1 / self.teams)
+        across = (self.teams > 1) * c.exchange_us + (self.teams - 1) * c.team_us + sent * c.sent_ns / 1e3
+        parts = (self.streamed - 1) * c.part_us + self.streamed * self.elements * c.streamed_ns / 1e3
+        return across + (self.streamed > 1) * (c.stream_us + parts)
+
+    def _lost_to_power(self, c: FittedConstants) -> float:
+        """The GPU lowers its clock as it nears its power limit, so energy costs time, whatever overlaps."""
+        lines = self.shared_lines * c.power_shared_line_ns + self.band_lines * c.power_band_line_ns
+        lines += self.swept_lines * c.power_swept_line_ns
+        stages = self.full_waves * self.stages + self.last_share * self.last_stages
+        lost = stages * (self.mma_us * c.power_mma_factor + lines / 1e3)
+        lost += self.reread_us * c.power_reread_factor
+        return lost * (1 + c.sustained_factor * lost / (lost + c.sustained_us))
+
+
+def sides_of(problem: Problem, swapped: Any) -> tuple[Any, Any]:
+    """The accumulators' extents along the kernel's m and n."""
+    return problem.m + swapped * (problem.n - problem.m), problem.n + swapped * (problem.m - problem.n)
+
+
+def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any, streamed: Any) -> FittedWork:
+    (m, n), size, cluster = sides_of(problem, t.swapped), problem.a.itemsize, t.cluster_m * t.cluster_n
+    height, slots, splits = t.rows * t.cluster_m, count_slots(device.sms, cluster), teams * streamed
+    row_tiles, stages = -(-m // height), -(-problem.k * size // LINE_BYTES)
+    tiles = problem.batch[-1] * row_tiles * pieces
+    full = (tiles - 1) // slots
+    last = tiles - full * slots
+    # With few waves it is the widest tile that ends last, and not a mean one.
+    steps = -(-n // 8) / (pieces * t.cluster_n)
+    widest = -8 * (-steps // 1)
+    width = widest + (8 * steps - widest) * full / (full + 1)
+    padding = (row_tiles * height - m) / cluster * (1 + full / row_tiles) / (1 + full)
+
+    rows_banded = t.swapped != (problem.m <= problem.n)
+    a_lines, b_lines = t.rows / t.cluster_n, width / t.cluster_m
+    band_lines = b_lines + rows_banded * (a_lines - b_lines)
+    band_side = width * t.cluster_n + rows_banded * (height - width * t.cluster_n)
+    band = smaller(pieces + rows_banded * (row_tiles - pieces), BAND_ELEMENTS / band_side)
+    swept_side = height + width * t.cluster_n - band_side
+    wave_bytes = (band * band_side + slots / band * swept_side) * (problem.k * size)
+    operand_bytes, per_byte = problem.bytes_of("a") + problem.bytes_of("b"), 1e6 / device.bandwidth
+    reread = evicted_share(device, wave_bytes) * positive(tiles / slots * wave_bytes - operand_bytes)
+
+    matrices = [name for name, _ in problem.terms if dict(problem.vectors).get(name, ROW[name].axes) == "mn"]
+    staged = sum(problem[name].itemsize == problem.out.itemsize for name in matrices)
+    misfits = (misfit(strides_of(problem[name], False), size, LINE_BYTES)[0] for name in "ab")
+    return FittedWork(
+        full_waves=full,
+        last_share=last * splits * cluster / device.sms,
+        last_tiles=last / tiles,
+        stages=stages,
+        last_stages=-(-stages // splits),
+        pingpong=t.pingpong,
+        clustered=cluster > 1,
+        crowded=2 * tiles * splits * cluster > device.sms,
+        ring=smaller(t.ring_lines // (t.rows + widest), MAX_STAGES),
+        mma_us=stage_time(t.rows * width, size, device.peak(problem.a.dtype) / device.sms),
+        shared_lines=t.rows / MMA_ROWS * (MMA_ROWS + width),
+        filled_lines=t.rows + width,
+        padding_lines=padding,
+        band_lines=band_lines,
+        band_multicast=t.cluster_m + rows_banded * (t.cluster_n - t.cluster_m) > 1,
+        swept_lines=a_lines + b_lines - band_lines,
+        swept_readers=band,
+        straddling=sum(misfits) / 2,
+        elements=t.rows * width / 1e3,
+        unswapped=1 - t.swapped,
+        activated=(not ACTIVATIONS[problem.activation].selects) / (1 + problem.gated),
+        addends=len(problem.terms) - len(matrices),
+        staged_terms=staged,
+        late_terms=staged * t.late_terms,
+        loaded_terms=len(matrices) - staged,
+        teams=teams,
+        streamed=streamed,
+        read_us=(operand_bytes + sum(map(problem.bytes_of, matrices))) * per_byte,
+        reread_us=reread * per_byte,
+        write_us=problem.bytes_of("out") * per_byte,
+    )

@@ -1,0 +1,100 @@
+"""Fitted tiles, sums that are split inside the kernel, and terms that TMA loads."""
+
+import numpy as np
+import pytest
+
+from planner.backends.base import innermost_batch
+from planner.backends.cutlass import BACKEND
+from planner.backends.cutlass.choices import choices
+from planner.backends.cutlass.fitted_menu import KERNELS
+from tests.support.arrays import Layout, put
+from tests.support.calls import Call
+from tests.support.elements import Values
+
+pytestmark = pytest.mark.gpu
+
+ROWS, COLUMNS = Layout("rows", "padded"), Layout("columns", "padded")
+# M, N, K and the SMs. With few SMs there are whole waves before the last, and every ring wraps.
+SIZES = [(1, 328, 2120, None), (75, 584, 1000, None), (333, 1096, 1030, None), (650, 840, 520, 14)]
+
+
+def call(a, b, **keywords):
+    layouts = {"a": ROWS, "b": COLUMNS, "out": ROWS, "c": ROWS} | keywords.pop("layouts", {})
+    return Call("cupy", a, b, layouts=layouts, exact="activation" not in keywords, **keywords)
+
+
+def candidates(plan, config):
+    """All whose label starts so, however slow."""
+    problem, device = plan.problem, plan.candidate.device
+    menu = choices(innermost_batch(problem), device, most_fitted=None)
+    return BACKEND.legal((each for each in menu if str(each).startswith(config)), problem, device)
+
+
+def check(checked, config, max_sms=None):
+    """Scratch is left full of ones, and shared, as flags must neither need zeroing nor stay set."""
+    plan = checked.plan("cutlass", max_sms=max_sms)
+    found = candidates(plan, config)
+    scratch = put("cupy", np.full(max((each.workspace for each in found), default=0) + 256, 255, np.uint8))
+    for candidate in found:
+        checked.reset()
+        checked.verify(plan.with_candidate(candidate), workspace=scratch)
+    return [candidate.detail for candidate in found]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+def test_every_way_to_cut_a_product_is_right(kernel):
+    draw, routes = Values().small_integers, []
+    for m, n, k, max_sms in SIZES:
+        routes += check(call(draw((m, k)), draw((k, n))), f"{kernel} pieces", max_sms)
+    assert any(route.choice.in_cluster for route in routes)
+    assert any(route.choice.streams and route.geometry.fit.whole for route in routes) == kernel.swapped
+
+
+@pytest.mark.sanitize
+def test_parts_meet_before_an_epilogue_with_c():
+    draw = Values().small_integers
+    terms = {"c": draw((2, 90, 200)), "bias": draw((200,)), "row_scale": draw((90,)), "beta": -2.0}
+    routes = check(call(draw((2, 90, 776)), draw((2, 776, 200)), **terms), f"{KERNELS[0]} pieces")
+    assert {(route.choice.in_cluster, route.choice.streams) for route in routes} >= {(1, 0), (0, 1)}
+    assert all(route.spec.lined_up == ("c",) for route in routes)
+
+
+def test_a_gate_with_c_and_weights_stored_by_rows():
+    draw = Values().small_integers
+    a, b, c = (draw(shape, "float16") for shape in ((150, 520), (520, 592), (150, 592)))
+    checked = call(a, b, c=c, activation="swiglu", alpha=0.125, layouts={"b": ROWS})
+    routes = check(checked, f"{KERNELS[0]} pieces")
+    assert {route.choice.splits for route in routes} > {1} and routes[0].spec.lined_up
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"), [("128x192 ping-pong cluster 2x1", "bfloat16"), ("128x128 cooperative", "float32")]
+)
+def test_terms_in_more_boxes_than_slots_over_many_tiles(config, dtype):
+    draw = Values().small_integers
+    checked = call(draw((650, 72)), draw((72, 584)), c=draw((650, 584), dtype), out_dtype=dtype)
+    assert any(route.spec.lined_up for route in check(checked, config, max_sms=4))
+
+
+def test_c_of_ragged_rows_is_ignored_where_the_device_holds_a_zero_beta():
+    draw, offsets = Values().small_integers, np.array([0, 1, 1, 200, 333], np.int32)
+    for beta, c in ((2, draw((333, 264))), (0, np.full_like(draw((333, 264)), np.nan))):
+        checked = call(
+            draw((333, 72)), draw((4, 72, 264)), offsets=offsets, c=c, beta=np.array(beta, np.float32)
+        )
+        (route,) = check(checked, "128x64 ping-pong narrowing 16")
+        assert route.spec.lined_up
+
+
+def test_split_sums_repeat_their_bits():
+    draw = Values().random
+    checked = call(draw((200, 4104)), draw((4104, 520)))
+    plan = checked.plan("cutlass")
+    split = [each for each in candidates(plan, f"{KERNELS[0]} pieces") if each.detail.choice.splits > 1]
+    assert split
+    for candidate in split:
+        results = set()
+        for _ in range(20):
+            checked.run(plan.with_candidate(candidate))
+            results.add(checked.guarded["out"][0].read().tobytes())
+        assert len(results) == 1
