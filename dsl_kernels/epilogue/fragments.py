@@ -19,7 +19,6 @@ from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.spec import EpilogueSpec
 from schedulers.tile import Tile
 
-_PLACES = [(0, 0), (0, 1), (8, 0), (8, 1)]  # A lane's four elements, from its first.
 _PREFETCH_BYTES = 64
 _DIRECT_BLOCKS = 4  # Column blocks whose reads of `c` are in flight together.
 
@@ -31,7 +30,7 @@ class FragmentEpilogue:
 
     The warp owns the 16 result rows from `row + offset` for each of `row_offsets`, and `columns` columns
     from `col`. Whatever lies past the tile's ends is neither read nor written. The caller reads the terms
-    that `loaded` names.
+    that `loaded` names. A fragment's last eight rows may lie `lower` rows after its first, and not 8.
     """
 
     def __init__(
@@ -44,7 +43,10 @@ class FragmentEpilogue:
         col: Int32,
         columns: int,
         loaded: Sequence[str] = (),
+        lower: int = 8,
     ) -> None:
+        self.lower = lower
+        self.places = [(0, 0), (0, 1), (lower, 0), (lower, 1)]  # A lane's four elements, from its first.
         self.spec = spec
         self.group = group
         self.formula = Formula(spec, group)
@@ -73,7 +75,7 @@ class FragmentEpilogue:
 
         `loaded` has the fours of bits for the same blocks, by term and half.
         """
-        places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in _PLACES] for j in blocks}
+        places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in self.places] for j in blocks}
         bits = {
             (name, half, r, c): self.formula.fetch(name, self.row, self.col, half, self._inside(r, c), (r, c))
             for name, j in product(self.unread, blocks)
@@ -119,7 +121,7 @@ class FragmentEpilogue:
             for start in range(0, self.columns // 8, _DIRECT_BLOCKS):
                 blocks = range(start, min(start + _DIRECT_BLOCKS, self.columns // 8))
                 for j, four in zip(blocks, self.results(accumulators, i, blocks), strict=True):
-                    for (dr, dc), value in zip(_PLACES, four, strict=True):
+                    for (dr, dc), value in zip(self.places, four, strict=True):
                         r, c = offset + dr, 8 * j + dc
                         numbers.store(out.dtype, first + out.distance(r, c), value, self._inside(r, c))
 
@@ -130,7 +132,7 @@ class FragmentEpilogue:
         """No registers are free to hold it early, but L2 can. It most likely lies along the caller's rows."""
         span = _PREFETCH_BYTES // self.formula.arrays[name].itemsize
         if self.spec.transposed:
-            down, across, rows, stride = Int32(0), self.lane, range(0, 16, span), 32
+            down, across, rows, stride = Int32(0), self.lane, range(0, self.lower + 8, span), 32
         else:
             down, across, rows, stride = self.lane & 15, (self.lane >> 4) * span, range(1), 2 * span
         rows_left = tile.row_end - row - down
@@ -145,7 +147,7 @@ class FragmentEpilogue:
         """Along m a lane reads its own rows. Along n the warp shares the reads, 32 columns a register."""
         fetch = self.formula.fetch
         if self.formula.axis(name) == "m":
-            rows = [offset + dr for offset in self.row_offsets for dr in (0, 8)]
+            rows = [offset + dr for offset in self.row_offsets for dr in (0, self.lower)]
             return {r: fetch(name, self.row + r, 0, half, self.rows_left > r) for r in rows}
         return {
             c: fetch(name, 0, col + self.lane + c, half, cols_left - self.lane > c)

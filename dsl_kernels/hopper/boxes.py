@@ -7,14 +7,16 @@ from cutlass import Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.epilogue import numbers
-from dsl_kernels.hopper.config import Box
+from dsl_kernels.hopper.config import SharedLayout
 
 
 class SharedBox:
     """One warp's 16 rows of it. Fragments are fours of values, as in `dsl_kernels.epilogue.fragments`."""
 
-    def __init__(self, box: Box, warp: Int32) -> None:
-        self.box = box
+    def __init__(self, layout: SharedLayout, warp: Int32) -> None:
+        assert layout.out_box is not None
+        self.box = box = layout.out_box
+        self.row, self.lower = warp * layout.warp_rows, layout.lower
         self.warp = warp
         self.transposed = box.inner_axis == "m"
         self.columns = box.outer if self.transposed else box.inner
@@ -60,17 +62,17 @@ class SharedBox:
     def _matrix_places(self) -> Iterator[tuple[int, Int32]]:
         """Two fragments move as four 8 x 8 matrices: the first pair of each, and this lane's line."""
         lane = cute.arch.lane_idx()
-        row_half, col_half = (lane >> 3) & 1, lane >> 4
+        row, col_half = self.row + ((lane >> 3) & 1) * self.lower, lane >> 4
         if self.transposed:
-            first = self.swizzled(col_half * 8 + (lane & 7), (self.warp * 2 + row_half) * 16)
+            first = self.swizzled(col_half * 8 + (lane & 7), row * 2)
         else:
-            first = self.swizzled(self.warp * 16 + (lane & 15), col_half * 16)
+            first = self.swizzled(row + (lane & 7), col_half * 16)
         for j in range(0, self.columns // 8, 2):
             yield 2 * j, first + j * 8 * self.box.line_bytes if self.transposed else first ^ (j * 16)
 
     def _pair_places(self) -> Iterator[Int32]:
         lane, size = cute.arch.lane_idx(), self.box.itemsize
-        first = self.swizzled(self.warp * 16 + (lane >> 2), (lane & 3) * 2 * size)
+        first = self.swizzled(self.row + (lane >> 2), (lane & 3) * 2 * size)
         for j in range(self.columns // 8):
-            for row in (0, 8):
+            for row in (0, self.lower):
                 yield (first ^ (j * 8 * size)) + row * self.box.line_bytes

@@ -74,6 +74,7 @@ class Side(NamedTuple):
     k_major: bool
     itemsize: int
     step: int = 0  # If not 0, only as many lines are loaded as a tile needs, in whole steps.
+    paired: bool = False  # A gate's two places for each of the result's lie side by side.
 
     @property
     def depth(self) -> int:
@@ -106,10 +107,15 @@ class SharedLayout:
         config, epilogue = config_of(spec), spec.epilogue
         a_size, b_size = ITEMSIZE[spec.a.dtype], ITEMSIZE[spec.b.dtype]
         step = 0 if spec.gather else config.narrowing
-        self.a = Side("m", config.m, epilogue.halves_m, config.cluster_n, spec.a.contiguous == "k", a_size)
-        self.b = Side(
-            "n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size, step
+        a = Side("m", config.m, epilogue.halves_m, config.cluster_n, spec.a.contiguous == "k", a_size)
+        b = Side("n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size, step)
+        self.a, self.b = (
+            side._replace(halves=1, paired=side.halves > 1) if epilogue.interleaved else side
+            for side in (a, b)
         )
+        # Of 64 rows of the result, a warp has eight from `warp_rows` times its number, and eight more `lower`
+        # rows further down. Where two blocks of accumulators make them, each gives one of the eights.
+        self.warp_rows, self.lower = (8, MMA_ROWS // 2) if self.a.paired else (16, 8)
         self.rows, self.columns = config.m // epilogue.halves_m, config.n // epilogue.halves_n  # The result's
         self.stage_bytes = self.a.bytes + self.b.bytes
         self.terms = [(name, half) for name in spec.lined_up for half in epilogue.halves_of(name)]
@@ -206,8 +212,6 @@ def refusal(spec: GemmSpec) -> str | None:
         return "narrowing is for ragged columns, or a static schedule whose b is 16-bit lines along k"
     if spec.form == "ragged_m":
         return "ragged rows must be swapped, so that they lie along n"
-    if epilogue.interleaved:
-        return "it cannot pair an interleaved gate's columns"
     if epilogue.halves_n > 1 and spec.form == "ragged_n":
         return "a gate's halves cannot lie along the ragged axis"
     layout = SharedLayout(spec)

@@ -48,17 +48,20 @@ class MathGroup:
 
     def _compute(self, tile: Tile, position: Position, turns: Turns) -> Turns:
         block, mainloop, arrays, spec = self.block, self.mainloop, self.block.group(tile), self.block.spec
+        layout = block.layout
         reduction = Reduction(block, tile) if spec.fitted else None
         own = reduction.own if reduction else tile
-        box = SharedBox(block.layout.out_box, self.warp) if block.layout.out_box else None
+        box = SharedBox(layout, self.warp) if layout.out_box else None
         first_row, offsets, terms = own.row + mainloop.first_row, mainloop.row_offsets, None
         if box and spec.lined_up:
             terms = StagedTerms(
                 block, self.maps.terms, box, self.group, own, [first_row + at for at in offsets]
             )
             terms.start()
-        row, columns = first_row + self.warp * 16, block.layout.columns
-        epilogue = FragmentEpilogue(spec.epilogue, arrays, own, row, offsets, own.col, columns, spec.lined_up)
+        row, columns = first_row + self.warp * layout.warp_rows, layout.columns
+        epilogue = FragmentEpilogue(
+            spec.epilogue, arrays, own, row, offsets, own.col, columns, spec.lined_up, layout.lower
+        )
 
         sums = mainloop.run(position, tile)
         fragments = mainloop.fragments(reduction.add_parts(sums) if reduction else sums)

@@ -23,11 +23,13 @@ class Mainloop:
         self.group = group
         self.spec, self.config, layout = block.spec, block.config, block.layout
         self.sides = (layout.a, layout.b)
-        rows = self.config.group_rows // layout.a.halves
+        rows = self.config.group_rows // self.spec.epilogue.halves_m
         self.first_row = 0 if self.config.pingpong else group * rows
         self.row_offsets = list(range(0, rows, MMA_ROWS))
-        self.lines = [half * layout.rows + row for half in range(layout.a.halves) for row in self.row_offsets]
-        self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + self.first_row * LINE_BYTES)
+        lines = range(0, self.config.group_rows // layout.a.halves, MMA_ROWS)
+        self.lines = [half * layout.rows + line for half in range(layout.a.halves) for line in lines]
+        first_line = self.first_row * 2 if layout.a.paired else self.first_row
+        self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + first_line * LINE_BYTES)
         self.b = wgmma.descriptor(block.stage(Int32(0), layout.b))
 
     def run(self, position: Position, tile: Tile) -> list[Any]:
@@ -38,6 +40,8 @@ class Mainloop:
     def fragments(self, sums: list[Any]) -> list[list[list[list[Any]]]]:
         """The sums as the epilogue takes them: by gate half, row block and column block."""
         fours = _pieces(sums, 4)
+        if self.spec.epilogue.interleaved:
+            return [self._by_block(fours)]
         rows = _pieces(fours, self.block.layout.columns // 8)
         if self.block.layout.b.halves > 1:
             return [rows[0::2], rows[1::2]]

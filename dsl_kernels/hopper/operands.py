@@ -27,6 +27,7 @@ class TmaOperand:
         self.side = side
         self.view, self.bytes = views[0], side.bytes
         first, self.end = (tile.row, tile.row_end) if side.axis == "m" else (tile.col, tile.col_end)
+        first = first * 2 if side.paired else first
         self.starts = [first, first + group.extent(side.axis)] if side.halves > 1 else [first]
         self.k_end = tile.k_end
         self.share = peer * self.view.box.outer

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any, Final
 
 from dsl_kernels.elements import FP8, HALF, ITEMSIZE
-from dsl_kernels.formula import gate_of
 from dsl_kernels.hopper import config as kernel
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec
@@ -34,8 +33,7 @@ class Hopper(Family):
         # wgmma reads other types only along K, and TMA cannot start a line at a group's boundary.
         readable = problem.form is not Form.RAGGED_SUM or problem.a.dtype in HALF
         multiplies = kernel.multiplies(problem.a.dtype, problem.precision == "tf32")
-        pairs = gate_of(problem.activation) != "interleaved"  # as in the kernel's `refusal`
-        return device.capability == (9, 0) and multiplies and readable and pairs
+        return device.capability == (9, 0) and multiplies and readable
 
     def tilings(
         self, problem: Problem, device: Device, any_size: bool = False

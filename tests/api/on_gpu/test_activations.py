@@ -20,9 +20,11 @@ def library():
     ("gate", "dtype", "sizes", "words", "without"),
     [
         (None, "bfloat16", (194, 136, 72), ["ping-pong"], "split"),
+        ("interleaved", "bfloat16", (194, 136, 72), ["cooperative"], "swapped"),
+        ("interleaved", "bfloat16", (194, 136, 2056), ["narrowing 8"], "portable"),
         ("interleaved", "float32", (70, 37, 24), ["portable"], "split"),
         ("halves", "float64", (70, 37, 24), ["portable"], "split"),
-        ("interleaved", "bfloat16", (3, 136, 8200), ["split"], "copies"),
+        ("interleaved", "bfloat16", (3, 136, 8200), ["split", "swapped"], "portable"),
     ],
 )
 def test_dense_in_our_kernels(library, gate, dtype, sizes, words, without):
@@ -49,9 +51,11 @@ def test_every_function(library, backend, words, dtype):
     activations.verify_every_function(library, backend, dtype, *words)
 
 
-@pytest.mark.parametrize(("gate", "layout"), [("interleaved", ROWS)], ids=str)
-def test_ragged_rows(library, gate, layout):
-    activations.verify_ragged_rows(library, "cutlass", gate, "bfloat16", (300, 136, 72), layout=layout)
+@pytest.mark.parametrize(("layout", "tile"), [(ROWS, "128x192 ping-pong"), (COLUMNS, "cooperative")], ids=str)
+def test_ragged_rows(library, layout, tile):
+    """They are swapped, so the gate's neighbours lie in different lanes. gpt-oss's weights are ROWS."""
+    sizes = 900, 328, 72
+    activations.verify_ragged_rows(library, "cutlass", "interleaved", "bfloat16", sizes, tile, layout=layout)
 
 
 @pytest.mark.parametrize("backend", ["cutlass", "cublas"])
