@@ -5,6 +5,7 @@ Does not import the DSL.
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar, Final, NamedTuple
 
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, ITEMSIZE
@@ -155,6 +156,11 @@ class SharedLayout:
         if spec.out.contiguous == "n":
             return Box("n", columns, "m", MMA_ROWS, size)
         return Box("m", MMA_ROWS, "n", columns, size)
+
+
+@lru_cache(maxsize=1024)
+def layout_of(spec: GemmSpec) -> SharedLayout:
+    return SharedLayout(spec)
 
 
 def part_bytes(config: TileConfig) -> int:

@@ -164,6 +164,8 @@ class Problem:
     @property
     def terms(self) -> tuple[tuple[str, str], ...]:
         """The name and type of each array that the epilogue reads."""
+        if not any(self.others):
+            return ()
         return tuple((name, operand.dtype) for name, operand in self.present.items() if name in IN_EPILOGUE)
 
     @property

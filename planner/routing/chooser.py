@@ -64,13 +64,15 @@ def ranked(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
     return tuple(sorted(candidates, key=lambda c: c.seconds * (1 + c.workspace / max(c.device.memory, 1))))
 
 
-def choose(problem: Problem, device: Device, backends: Sequence[Backend]) -> Choice:
+def choose(problem: Problem, device: Device, backends: Sequence[Backend], briefly: bool = False) -> Choice:
+    """`briefly` leaves out the candidates that a backend does not think `likely` to win."""
     candidates: list[Candidate] = []
     refusals = []
     room = _room(problem, device)
     for backend in backends:
         reason = refusal_of(backend, problem, device)
-        found = [] if reason else backend.estimate(problem, device)
+        likely = getattr(backend, "likely", None) if briefly and not reason else None
+        found = [] if reason else (likely and likely(problem, device)) or backend.estimate(problem, device)
         if found and min(candidate.workspace for candidate in found) > room:  # It may trade time for memory.
             found = backend.estimate(problem, replace(device, workspace_limit=room))
         if fitting := [candidate for candidate in found if candidate.workspace <= room]:
@@ -114,6 +116,17 @@ def resized(candidate: Candidate, problem: Problem) -> Candidate:
 def _labelled(candidate: Candidate, problem: Problem, device: Device) -> Candidate:
     choice = choose(problem, device, [candidate.backend])
     return next((c for c in choice.candidates if c.config == candidate.config), None) or choice.winner
+
+
+def with_label(choice: Choice, label: tuple[str, str]) -> Choice:
+    """With that candidate too, if it can run the problem, although it was not among those weighed."""
+    sibling = next((each for each in choice.candidates if each.backend.name == label[0]), None)
+    labelled = getattr(sibling and sibling.backend, "labelled", None)
+    if not sibling or not labelled or any(each.label == label for each in choice.candidates):
+        return choice
+    problem, device = sibling.problem, sibling.device
+    found = (each for each in labelled(label[1], problem, device) if each.workspace <= _room(problem, device))
+    return replace(choice, candidates=(*choice.candidates, *found))
 
 
 def without_zero_products(candidate: Candidate) -> Candidate:

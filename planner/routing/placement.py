@@ -179,10 +179,9 @@ def _winner(
         extent = getattr(problem, buckets.axis_of(problem.form))
         edge = (buckets.fine_edge if tuned else buckets.edge)(extent, problem.form)
         at_edge = buckets.with_extent(problem, edge)
-    if at_edge != problem or exact is None:
-        if first := winner_at_edge(at_edge, device, tuple(backends), backend, tuned):  # type: ignore[arg-type]
-            with suppress(UnsupportedError):
-                return replace(chooser.resized(first, problem), measured=first.measured)
+    if first := winner_at_edge(at_edge, device, tuple(backends), backend, tuned):  # type: ignore[arg-type]
+        with suppress(UnsupportedError):
+            return replace(chooser.resized(first, problem), measured=first.measured)
     exact = exact or chooser.choose(problem, device, _allowed(problem, backends, backend))
     return records.led_by(exact, tuned).winner
 
@@ -197,7 +196,8 @@ def winner_at_edge(
 ) -> Candidate | None:
     from planner.routing import records
 
-    choice = records.led_by(chooser.choose(problem, device, _allowed(problem, backends, backend)), tuned)
+    allowed = _allowed(problem, backends, backend)
+    choice = records.led_by(chooser.choose(problem, device, allowed, briefly=not tuned), tuned)
     return choice.winner if choice.candidates else None
 
 

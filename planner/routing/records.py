@@ -24,7 +24,7 @@ from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form, Operand, Problem
 from planner.model.versions import __version__, installed_versions
 from planner.routing.buckets import rounded_up
-from planner.routing.chooser import Choice
+from planner.routing.chooser import Choice, with_label
 
 logger = logging.getLogger("planner.tuning")
 
@@ -110,7 +110,8 @@ def recalled(problem: Problem, device: Device, backend: Any) -> Record | None:
 
 
 def led_by(choice: Choice, winner: Timing | None) -> Choice:
-    """Unchanged where the winner is no candidate at these sizes."""
+    """Unchanged where the winner cannot run at these sizes."""
+    choice = with_label(choice, winner[:2]) if winner else choice
     for place, candidate in enumerate(choice.candidates):
         if winner and candidate.label == winner[:2]:
             tuned = replace(candidate, measured=winner.seconds)

@@ -15,7 +15,7 @@ def dense(m, n, k, backend="auto", dtype="bfloat16", target="h100", **options):
 
 
 def test_the_records_are_what_explain_lists():
-    plan = dense(16, 256, 4096)
+    plan = dense(16, 4096, 4096)
     rows = plan.explain().splitlines()[1:]
     assert all(
         f"{c.backend} " in row and c.config in row for c, row in zip(plan.candidates, rows, strict=False)

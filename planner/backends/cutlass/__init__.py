@@ -16,7 +16,14 @@ from dsl_kernels.operands import IN_FORMULA
 from dsl_kernels.portable.config import LEAST_CAPABILITY
 from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee, over_outer_batches
 from planner.backends.cutlass import timing
-from planner.backends.cutlass.choices import choices, has_split_form, labelled, least_splits, with_splits
+from planner.backends.cutlass.choices import (
+    choices,
+    has_split_form,
+    labelled,
+    least_splits,
+    likely_choices,
+    with_splits,
+)
 from planner.backends.cutlass.lists import ListRunner
 from planner.backends.cutlass.lowering import lower
 from planner.backends.cutlass.portable import PORTABLE
@@ -62,6 +69,9 @@ class CutlassBackend:
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         return self.legal(choices(innermost_batch(problem), device), problem, device)
+
+    def likely(self, problem: Problem, device: Device) -> list[Candidate]:
+        return self.legal(likely_choices(innermost_batch(problem), device), problem, device)
 
     def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
         return self.legal(labelled(config, innermost_batch(problem), device), problem, device)

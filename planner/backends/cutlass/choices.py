@@ -20,8 +20,9 @@ from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import Form, Problem
 
-_FITTED: Final = 3
+_FITTED: Final = 6
 _LEAST_FITTED_SIDE: Final = 512
+_WIDE_TILE: Final = 128
 _LABEL: Final = re.compile(
     r"(?P<tile>.+?)(?: pieces (?P<pieces>[1-9]\d*))?"
     r"(?: (?P<how>split|cluster-k|stream-k) (?P<splits>[1-9]\d*))?"
@@ -34,12 +35,22 @@ _LEAST_STAGES_IN_A_LONG_SPLIT: Final = 32
 def choices(problem: Problem, device: Device, most_fitted: int | None = _FITTED) -> Iterator[Choice]:
     """Some may prove illegal. Those of the portable kernel do only with an index.
 
-    Of the fitted tiles come the fastest few; with None, all, and all that they would displace.
+    Of the many ways to fit tiles come the fastest few, or with None all.
     """
-    fitted = list(islice(_fitted(problem, device), most_fitted))
-    yield from fitted
-    if fitted and most_fitted and _is_best_fitted(problem):
-        return
+    yield from islice(_fitted(problem, device), most_fitted)
+    yield from _fixed(problem, device)
+
+
+def likely_choices(problem: Problem, device: Device) -> Iterator[Choice]:
+    """Those that may win. A new size waits while they are weighed, so they are few."""
+    if best := next(iter(_fitted(problem, device)), None):
+        yield best
+        if _is_best_fitted(problem):
+            return
+    yield from (choice for choice in _fixed(problem, device) if _suits_the_groups(problem, choice))
+
+
+def _fixed(problem: Problem, device: Device) -> Iterator[Choice]:
     least = least_splits(problem)
     for whole, divisible in _tilings(problem, device):
         if whole.config.cluster <= device.sms:
@@ -98,6 +109,14 @@ def _is_best_fitted(problem: Problem) -> bool:
     """Other tiles win only on small or shallow products, and on those that need many parts of K."""
     is_thin = max(problem.m, problem.n) < _LEAST_FITTED_SIDE
     return problem.batch[-1] == 1 and problem.k >= _LEAST_FITTED_SIDE and not is_thin
+
+
+def _suits_the_groups(problem: Problem, choice: Choice) -> bool:
+    """A ragged tile should hold most groups whole, and leave no more room unused than it must."""
+    if problem.form is not Form.RAGGED_ROWS or problem["index"] or choice.family is not HOPPER:
+        return True
+    rows, width = problem.m / problem.groups, choice.config.n
+    return min(rows, _WIDE_TILE) <= width <= max(4 * rows, 32)
 
 
 def can_split(problem: Problem) -> bool:

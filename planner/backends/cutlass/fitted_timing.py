@@ -5,10 +5,11 @@ All of it is arithmetic that NumPy can do on arrays, so that one pass weighs eve
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from dsl_kernels.formula import ACTIVATIONS
-from dsl_kernels.hopper.config import LINE_BYTES, MAX_STAGES, MMA_ROWS, SharedLayout, config_of
+from dsl_kernels.hopper.config import LINE_BYTES, MAX_STAGES, MMA_ROWS, config_of, layout_of
 from dsl_kernels.operands import ROW
 from dsl_kernels.spec import GemmSpec
 from planner.backends.constants import FittedConstants
@@ -17,7 +18,7 @@ from planner.backends.cutlass.fitting import count_slots
 from planner.backends.cutlass.hopper_timing import misfit
 from planner.backends.cutlass.orientation import strides_of
 from planner.backends.cutlass.routes import BAND_ELEMENTS
-from planner.backends.cutlass.tiling import stage_time
+from planner.backends.cutlass.tiling import operand_bytes_of, stage_time
 from planner.model.devices import Device
 from planner.model.problem import Problem
 
@@ -38,8 +39,9 @@ class Tiles(NamedTuple):
     late_terms: Any  # The share of a tile's staged terms that have no slot until its epilogue starts.
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def of(cls, spec: GemmSpec) -> Tiles:
-        config, layout = config_of(spec), SharedLayout(spec)
+        config, layout = config_of(spec), layout_of(spec)
         late = 1 - layout.term_slots / layout.boxes if spec.lined_up else 0
         sides = config.m, config.n, config.cluster_m, config.cluster_n
         return cls(spec.swapped, *sides, config.pingpong, layout.buffers_start // LINE_BYTES, late)
@@ -157,7 +159,8 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
     band = smaller(pieces + rows_banded * (row_tiles - pieces), BAND_ELEMENTS / band_side)
     swept_side = height + width * t.cluster_n - band_side
     wave_bytes = (band * band_side + slots / band * swept_side) * (problem.k * size)
-    operand_bytes, per_byte = problem.bytes_of("a") + problem.bytes_of("b"), 1e6 / device.bandwidth
+    a_bytes, b_bytes, _, out_bytes = operand_bytes_of(problem)
+    operand_bytes, per_byte = a_bytes + b_bytes, 1e6 / device.bandwidth
     reread = evicted_share(device, wave_bytes) * positive(tiles / slots * wave_bytes - operand_bytes)
 
     matrices = [name for name, _ in problem.terms if dict(problem.vectors).get(name, ROW[name].axes) == "mn"]
@@ -193,5 +196,5 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
         streamed=streamed,
         read_us=(operand_bytes + sum(map(problem.bytes_of, matrices))) * per_byte,
         reread_us=reread * per_byte,
-        write_us=problem.bytes_of("out") * per_byte,
+        write_us=out_bytes * per_byte,
     )

@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from dsl_kernels.hopper.config import LINE_BYTES, MOST_IN_A_CLUSTER, SharedLayout
+from dsl_kernels.hopper.config import LINE_BYTES, MOST_IN_A_CLUSTER, layout_of
 from dsl_kernels.spec import Fit, GemmSpec, Geometry
 from planner.backends.cutlass.routes import Choice, IllegalChoiceError
 from planner.model.devices import Device
@@ -27,7 +27,7 @@ def fitted(geometry: Geometry, spec: GemmSpec, choice: Choice, device: Device) -
 
     A choice that was made for other sizes gets the pieces that it needs, and the parts that fit in a wave.
     """
-    config, layout, splits = spec.config, SharedLayout(spec), choice.splits
+    config, layout, splits = spec.config, layout_of(spec), choice.splits
     teams = splits if choice.in_cluster else 1
     slots = count_slots(device.sms, teams * config.cluster)
     if teams * config.cluster > MOST_IN_A_CLUSTER or not slots:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dsl_kernels.elements import FP8, ITEMSIZE
 from dsl_kernels.formula import ACTIVATIONS
-from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, Box, SharedLayout, config_of
+from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, Box, config_of, layout_of
 from dsl_kernels.spec import Strides
 from planner.backends.constants import HopperConstants
 from planner.backends.cost import evicted_share, overlapped, positive, wave_footprint
@@ -158,7 +158,7 @@ class HopperWork(NamedTuple):
 
 def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> HopperWork:
     spec, geometry, epilogue = route.spec, route.geometry, route.spec.epilogue
-    config, layout, size = config_of(spec), SharedLayout(spec), problem.a.itemsize
+    config, layout, size = config_of(spec), layout_of(spec), problem.a.itemsize
     waves = tiling.tiles / (device.sms // config.cluster)
     rounds = tiling.rounded_up(waves)
     in_step = problem.form is Form.DENSE and not config.dynamic

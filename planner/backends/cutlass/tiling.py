@@ -56,7 +56,7 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
     blocks: list[float] = [ceil_div(side, size) for side, size in zip(sides, tile, strict=True)]
     terms, stage = problem.k / choice.splits, LINE_BYTES // problem.a.itemsize
     stages, width = max(1.0, -(-terms // stage)), float(tile[not choice.swapped])
-    a_bytes, b_bytes, c_bytes, out_bytes = _bytes(problem)
+    a_bytes, b_bytes, c_bytes, out_bytes = operand_bytes_of(problem)
     operand_bytes, stack, doubt, spread, longest = float(a_bytes + b_bytes), problem.batch[-1], 0.0, 0.0, 1.0
 
     if problem.form is Form.RAGGED_SUM:
@@ -105,7 +105,7 @@ def _of_list(problem: Problem, choice: Choice) -> Tiling:
         rows += member.m * across * stages
         columns += member.n * down * stages
     stages_each = steps / tiles
-    a_bytes, b_bytes, c_bytes, out_bytes = _bytes(problem)
+    a_bytes, b_bytes, c_bytes, out_bytes = operand_bytes_of(problem)
     return Tiling(
         tiles,
         rows / steps,
@@ -123,7 +123,8 @@ def _of_list(problem: Problem, choice: Choice) -> Tiling:
 
 
 @lru_cache(maxsize=4)
-def _bytes(problem: Problem) -> tuple[int, ...]:
+def operand_bytes_of(problem: Problem) -> tuple[int, ...]:
+    """Those of a, b, c and the result."""
     return tuple(map(problem.bytes_of, ("a", "b", "c", "out")))
 
 
