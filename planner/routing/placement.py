@@ -197,7 +197,7 @@ def winner_at_edge(
     from planner.routing import records
 
     allowed = _allowed(problem, backends, backend)
-    choice = records.led_by(chooser.choose(problem, device, allowed, briefly=not tuned), tuned)
+    choice = records.led_by(chooser.choose(problem, device, allowed, briefly=True), tuned)
     return choice.winner if choice.candidates else None
 
 

@@ -7,6 +7,7 @@ from planner.backends.base import innermost_batch
 from planner.backends.cutlass import BACKEND
 from planner.backends.cutlass.choices import choices
 from planner.backends.cutlass.fitted_menu import KERNELS
+from planner.backends.cutlass.fitting import count_slots
 from tests.support.arrays import Layout, put
 from tests.support.calls import Call
 from tests.support.elements import Values
@@ -47,7 +48,18 @@ def test_every_way_to_cut_a_product_is_right(kernel):
     for m, n, k, max_sms in SIZES:
         routes += check(call(draw((m, k)), draw((k, n))), f"{kernel} pieces", max_sms)
     assert any(route.choice.in_cluster for route in routes)
-    assert any(route.choice.streams and route.geometry.fit.whole for route in routes) == kernel.swapped
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in KERNELS if kernel.swapped], ids=str)
+def test_the_last_wave_is_split_after_whole_ones(kernel):
+    draw, slots = Values().small_integers, count_slots(22, kernel.config.cluster)
+    checked = call(
+        draw((100, 840)), draw((840, kernel.config.m * kernel.config.cluster_m * (2 * slots + 1) - 8))
+    )
+    plan = checked.plan("cutlass", max_sms=22)
+    (candidate,) = BACKEND.labelled(f"{kernel} pieces 1 stream-k 3", plan.problem, plan.candidate.device)
+    assert (candidate.detail.geometry.fit.whole, candidate.detail.geometry.splits) == (2 * slots, 3)
+    checked.verify(plan.with_candidate(candidate))
 
 
 @pytest.mark.sanitize
