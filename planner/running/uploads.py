@@ -88,14 +88,7 @@ class UploadingLaunch:
                 self._launch.raise_reported(stream)
                 stream = self._launch.stream_of(stream)
                 buffers = self._sent(values, stream)
-                on_gpu = [  # What is no array may be a number.
-                    self._library.address(buffer)
-                    if buffer is not None
-                    else 0
-                    if isinstance(value, np.ndarray)
-                    else at
-                    for buffer, value, at in zip(buffers, values, addresses, strict=True)
-                ]
+                on_gpu = [self._address(*each) for each in zip(buffers, values, addresses, strict=True)]
                 self._launch.execute(values, on_gpu, alpha, beta, workspace, stream)
             except Exception as error:
                 if not (may_stay and (isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)))):
@@ -123,6 +116,11 @@ class UploadingLaunch:
                 driver.copy(self._library.address(buffers[slot]), source.ctypes.data, layout.span[1], stream)
                 driver.synchronize(stream)  # `source` may be a temporary
         return buffers
+
+    def _address(self, buffer: Any, value: Any, on_host: int) -> int:
+        if buffer is not None:
+            return self._library.address(buffer)
+        return 0 if isinstance(value, np.ndarray) else on_host  # An extra's may be a number.
 
     def _keeps_strides(self, slot: int) -> bool:
         here, there = self._on_host.layouts[slot], self._on_gpu.layouts[slot]

@@ -5,11 +5,12 @@ import pytest
 
 import planner
 from dsl_kernels.operands import SLOT, address_as_number
+from dsl_kernels.spec import ListRecord
 from planner import Activation, InvalidProblemError, Spec
 from tests.contracts import activations
 from tests.contracts.activations import GATES
 from tests.support.arrays import COLUMNS, library_named
-from tests.support.pretended_gpu import Array, pretended_gpu
+from tests.support.pretended_gpu import Array, pretended_gpu, pretended_lists
 
 NUMPY = library_named("numpy")
 ONES = np.ones((2, 2), np.float32)
@@ -132,6 +133,18 @@ def test_a_new_number_reaches_the_same_kernel():
     assert len({launch.kernel for launch in launched}) == 1
     sent = [address_as_number(launch.arguments[1 + SLOT["extra0"]]) for launch in launched]
     assert sent == [*numbers, 0.25, 0.25, 0.25, 9]
+
+
+def test_a_lists_table_holds_each_members_number():
+    a, b = [Array((m, 64)) for m in (8, 200)], [Array((64, 64))] * 2
+    with pretended_gpu(), pretended_lists() as tables:
+        for numbers in ([0.5, -2], 3.0):
+            planner.grouped_matmul(a, b, activation=SCALED, extras=(numbers,), backend="cutlass")
+    first = ListRecord.MATRICES + 3 * SLOT["extra0"]
+    assert [np.frombuffer(table)[first :: ListRecord.WORDS].tolist() for table in tables] == [
+        [0.5, -2],
+        [3, 3],
+    ]
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((512, 256), "mn"), ((512, 1), "m"), ((256,), "n"), ((), "n")])

@@ -50,6 +50,12 @@ RESIZED = {
         row_scale=Array((t,), "float32"),
         alpha=2,
     ),
+    "extras": lambda t: dense(
+        Array((2, t, 256)),
+        Array((2, 256, 256)),
+        activation=planner.Activation(lambda g, u, x, y, z, s: g * x + u * y + z * s, gate="interleaved"),
+        extras=(Array((2, t, 128)), Array((t, 1), "float32"), Array((128,)), 0.5),
+    ),
     "float64": lambda t: dense(Array((t, 64), "float64"), Array((64, 64), "float64")),
     "folded": lambda t: dense(Array((3, t, 256)), Array((256, 256))),
     "batched": lambda t: dense(Array((3, t, 256)), Array((3, 256, 256)), c=Array((3, t, 256))),
