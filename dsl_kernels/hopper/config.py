@@ -132,12 +132,12 @@ class SharedLayout:
         self.buffer_bytes = _LARGE_BUFFER if roomy else _SMALL_BUFFER
         self.out_box = self._out_box(spec) if staged else None
         self.tma_out_box = self.out_box if stores_by_tma(spec) else None
-        count, self.term_slots = spare // self.buffer_bytes, 0
-        if self.out_box:
-            elements = config.group_rows * config.n // (1 + epilogue.gated)
-            self.boxes = elements // (self.out_box.inner * self.out_box.outer)  # Of a warpgroup's tile.
+        count, self.term_slots, self.late_share = spare // self.buffer_bytes, 0, 0.0
         if self.terms and self.out_box:
-            self.term_slots = min((count - 2) // len(self.terms), self.boxes, _MAX_TERM_SLOTS)
+            elements = config.group_rows * config.n // (1 + epilogue.gated)
+            boxes = elements // (self.out_box.inner * self.out_box.outer)
+            self.term_slots = min((count - 2) // len(self.terms), boxes, _MAX_TERM_SLOTS)
+            self.late_share = 1 - self.term_slots / boxes  # Of the boxes, loaded only during the epilogue.
         self.buffers = min(count - self.term_slots * len(self.terms), 4) if staged else 0
 
         self.buffers_start = self.stages * self.stage_bytes

@@ -4,6 +4,7 @@ import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
+from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox
@@ -68,8 +69,11 @@ class MathGroup:
         if box is None:
             epilogue.store_directly(fragments)
             return turns
-        out = arrays.matrix("out", spec.out.dtype)
-        target = out if self.maps.out is None else TmaView(spec, self.maps.out, box.box, "out", arrays)
+        target: TmaView | Matrix
+        if self.maps.out is None:
+            target = arrays.matrix("out", spec.out.dtype)
+        else:
+            target = TmaView(spec, self.maps.out, box.box, "out", arrays)
         store = StagedStore(block, box, target, self.group, terms)
         return store.store(epilogue, fragments, own, mainloop.first_row, turns)
 

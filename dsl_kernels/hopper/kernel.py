@@ -36,7 +36,8 @@ def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
         raise ValueError(f"{reason}: {spec}")
     layout, cluster = SharedLayout(spec), config_of(spec).cluster
     blocks = cluster * Int32(arguments.geometry.fit.cluster_k) if spec.fitted else cluster
-    hopper_gemm(spec, arguments, make_maps(spec, arguments, layout)).launch(
+    maps = make_maps(spec, arguments, layout)
+    hopper_gemm(spec, _beside(maps, spec, arguments), maps).launch(
         grid=(Int32(arguments.geometry.blocks), 1, 1),
         block=(_THREADS, 1, 1),
         cluster=(blocks, 1, 1) if spec.fitted or cluster > 1 else None,
@@ -45,6 +46,19 @@ def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
         use_pdl=True,
         stream=stream,
     )
+
+
+def _beside(maps: Maps, spec: GemmSpec, arguments: Arguments) -> Arguments:
+    """Without what the maps already say, as each of a kernel's parameters costs host time."""
+    zeroes = spec.form == "ragged_n"  # Tiles that no group owns, without TMA.
+    mapped = ["a", *["b"] * bool(maps.b), *["out"] * (maps.out is not None and not zeroes)]
+    unused: Any = None
+    strides = arguments.geometry.strides
+    batch_only = {name: getattr(strides, name)._replace(row=unused, col=unused) for name in mapped}
+    geometry = arguments.geometry._replace(blocks=unused, strides=strides._replace(**batch_only))
+    scratch = arguments.scratch if spec.fitted or spec.config.dynamic else unused
+    addresses = arguments.addresses._replace(**dict.fromkeys(mapped))
+    return arguments._replace(geometry=geometry, addresses=addresses, scratch=scratch)
 
 
 @cute.kernel

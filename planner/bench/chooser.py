@@ -66,7 +66,7 @@ def _case(kind: str, workload: Workload) -> Case:
     def build(toolkit: Toolkit) -> Trial:
         data = Data(toolkit, workload)
         plan = workload.plan("auto", data.copies[0])
-        candidates = ranked(plan.estimates)  # by prediction, whatever has been tuned
+        candidates = plan.estimates if plan.candidate.measured is None else ranked(plan.estimates)  # untuned
         rivals = [
             data.contender(plan.with_candidate(candidate), "best candidate", candidate.config)
             for candidate in candidates

@@ -42,9 +42,10 @@ class Tiles(NamedTuple):
     @lru_cache(maxsize=1024)
     def of(cls, spec: GemmSpec) -> Tiles:
         config, layout = config_of(spec), layout_of(spec)
-        late = 1 - layout.term_slots / layout.boxes if spec.lined_up else 0
         sides = config.m, config.n, config.cluster_m, config.cluster_n
-        return cls(spec.swapped, *sides, config.pingpong, layout.buffers_start // LINE_BYTES, late)
+        return cls(
+            spec.swapped, *sides, config.pingpong, layout.buffers_start // LINE_BYTES, layout.late_share
+        )
 
 
 class FittedWork(NamedTuple):

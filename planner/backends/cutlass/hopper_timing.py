@@ -55,7 +55,9 @@ class HopperWork(NamedTuple):
     converted: float
     activated: float
     addends: float
-    c_elements: float
+    staged_terms: float  # Of the result's shape, by TMA.
+    late_terms: float  # Those of them that find no slot before the epilogue.
+    c_elements: float  # The others.
     tma_bytes: float
     threads_elements: float  # Stored without TMA.
     threads_slots: float  # The same, with the idle threads of a line that is not full.
@@ -127,6 +129,7 @@ class HopperWork(NamedTuple):
     def _epilogue(self, c: HopperConstants) -> float:
         ns = self.converted * c.convert_ns + self.activated * c.activation_ns
         ns += self.addends * c.addend_ns + self.c_elements * c.c_ns + self.tma_bytes * c.tma_byte_ns
+        ns += self.staged_terms * c.staged_ns + self.late_terms * c.late_ns
         ns += self.threads_elements * c.threads_element_ns + self.threads_slots * c.threads_slot_ns
         return c.tile_us + (self.boxes * c.box_ns + ns * (1 + self.pingpong * c.lone_epilogue_factor)) / 1e3
 
@@ -225,7 +228,9 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
         converted=converted * halves,
         activated=converted * activated,
         addends=converted * halves * ranks.count(1),
-        c_elements=stored * halves * ranks.count(2),
+        staged_terms=stored * len(layout.terms),
+        late_terms=stored * len(layout.terms) * layout.late_share,
+        c_elements=stored * halves * (ranks.count(2) - len(spec.lined_up)),
         tma_bytes=stored * out_size * by_tma,
         threads_elements=stored * (not by_tma),
         threads_slots=slots / 1e3 * (not by_tma),
