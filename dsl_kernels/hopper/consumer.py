@@ -79,6 +79,8 @@ class MathGroup:
 
     def _zero(self, tile: Tile) -> None:
         block, out = self.block, self.block.spec.out
+        if block.spec.form != "ragged_n":  # The DSL traces even a branch that is never taken.
+            return
         block.wait_for_turn(self.group)
         block.pass_turn(self.group)
         threads = 128 if block.config.pingpong else 32 * MATH_WARPS
