@@ -30,6 +30,7 @@ class Arguments(NamedTuple):
     scratch: Int64  # A dynamic schedule's zeroed int32 counter, or room for the parts of fitted tiles.
     alpha: Float64
     beta: Float64
+    scales: Any = None  # For the kernel's a and b: the address of their block scales, and their `Steps`.
 
 
 def unpacked(spec: GemmSpec, geometry: Geometry, flat: tuple[Any, ...]) -> tuple[Arguments, CUstream]:

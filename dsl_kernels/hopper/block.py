@@ -4,6 +4,8 @@ Who arrives on each barrier:
 
     stage full    the loading warp, expecting TMA's bytes; and every lane of the gathering warps
     stage empty   each math warp that read the stage, in every block that this block loads for
+    scales full   every lane of the warps that load them, which are the gathering warps of other kernels
+    scales empty  each of this block's math warps that read them
     tile full     the scheduling warp
     tile empty    every other warp at work; of the whole cluster, where one block schedules for all
     turn          (ping-pong) both math warpgroups: the one that has issued its MMAs and the one that waits
@@ -23,6 +25,7 @@ from dsl_kernels.arguments import Arguments, Group
 from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of
 from dsl_kernels.hopper.operands import GATHER_WARPS
 from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block, initialise_barrier
+from dsl_kernels.hopper.scaling import BATCHES
 from dsl_kernels.spec import GemmSpec
 from schedulers.tile import Tile, count_blocks
 
@@ -62,9 +65,9 @@ class ThreadBlock:
         # Tiles drawn early are tiles that an idle cluster cannot take, so a dynamic queue is short.
         slots = (2 if config.pingpong else 1) if config.dynamic else 8
         served = config.cluster if config.dynamic else 1
-        self.tiles = TileQueue(
-            self.shared + layout.control_start, slots, MATH_WARPS + 1 + gather_warps, served
-        )
+        helpers = GATHER_WARPS if spec.gather or layout.scales else 0
+        self.tiles = TileQueue(self.shared + layout.control_start, slots, MATH_WARPS + 1 + helpers, served)
+        self.scales = Ring(self.shared + layout.scales_start, BATCHES, 32 * GATHER_WARPS, self.tile_warps)
         room, stages = layout.stages, None
         if spec.fitted:
             room, stages = layout.fitted_stages(config.narrowing)[1], Int32(fit.stages)
@@ -87,6 +90,10 @@ class ThreadBlock:
         elif warp == 1:
             with cute.arch.elect_one():
                 self.stages.initialise()
+        if cutlass.const_expr(bool(self.layout.scales)):
+            if warp == 2:
+                with cute.arch.elect_one():
+                    self.scales.initialise()
         if self.teams * self.config.cluster > 1:
             cute.arch.cluster_arrive_relaxed()
             cute.arch.cluster_wait()

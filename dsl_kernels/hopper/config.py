@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import ClassVar, Final, NamedTuple
 
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, ITEMSIZE
+from dsl_kernels.hopper.scaling import BATCH, BATCHES, Scales, StagedScales, pitch_of
 from dsl_kernels.spec import GemmSpec, TileConfig
 
 SHARED_BYTES: Final = 232448
@@ -24,6 +25,7 @@ _LEAST_STAGES, _ENOUGH_STAGES = 3, 4
 _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
+_MAX_SCALED: Final = 200  # With the scales of its columns.
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,19 @@ class HopperConfig(TileConfig):
         words += [f"cluster {self.cluster_m}x{self.cluster_n}"] * (self.cluster > 1)
         words += [f"narrowing {self.narrowing}"] * bool(self.narrowing) + ["dynamic"] * self.dynamic
         return " ".join(words)
+
+
+@dataclass(frozen=True)
+class ScaledConfig(HopperConfig):
+    """Each stage's sum is multiplied by its operands' scales as it is promoted to float32."""
+
+    a: Scales | None = None
+    b: Scales | None = None
+
+    entry: ClassVar = "dsl_kernels.hopper.kernel:launch_scaled"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} scaled"
 
 
 class Box(NamedTuple):
@@ -98,7 +113,7 @@ class Side(NamedTuple):
 
 
 class SharedLayout:
-    """Shared memory from its start: the stages, each math warpgroup's buffers, then barriers.
+    """Shared memory from its start: the stages, each math warpgroup's buffers, barriers, then scales.
 
     A warpgroup has `buffers` for the staged store, and then `term_slots`, each with a buffer for every half
     of every term that TMA loads.
@@ -121,7 +136,13 @@ class SharedLayout:
         self.stage_bytes = self.a.bytes + self.b.bytes
         self.terms = [(name, half) for name in spec.lined_up for half in epilogue.halves_of(name)]
 
-        free = SHARED_BYTES - _CONTROL_BYTES
+        self.scales = self._scales(config) if isinstance(config, ScaledConfig) else {}
+        self.scales_pitch = pitch_of(max((side.end for side in self.scales.values()), default=0))
+        scales_bytes = (
+            BATCHES * (BATCH * self.scales_pitch + 16) if self.scales else 0
+        )  # With their barriers.
+
+        free = SHARED_BYTES - _CONTROL_BYTES - scales_bytes
         staged = is_staged(spec)
         least = MATH_GROUPS * 2 * (staged + len(self.terms)) * _SMALL_BUFFER
         self.stages = min((free - least) // self.stage_bytes, MAX_STAGES)
@@ -143,7 +164,20 @@ class SharedLayout:
         self.buffers_start = self.stages * self.stage_bytes
         self.group_bytes = (self.buffers + self.term_slots * len(self.terms)) * self.buffer_bytes
         self.control_start = self.buffers_start + MATH_GROUPS * self.group_bytes
-        self.bytes = self.control_start + _CONTROL_BYTES
+        self.scales_start = self.control_start + _CONTROL_BYTES
+        self.bytes = self.scales_start + scales_bytes
+
+    def _scales(self, config: ScaledConfig) -> dict[str, StagedScales]:
+        """Those of b come first, as they are read in aligned pairs."""
+        scales, start = {}, 0
+        for name, own, side, unit in (
+            ("b", config.b, self.b, config.narrowing or config.n // self.b.halves),
+            ("a", config.a, self.a, config.group_rows // self.a.halves),
+        ):
+            if own:
+                scales[name] = StagedScales.of(own, side.extent // side.halves, side.halves, unit, start)
+                start = scales[name].end
+        return scales
 
     def fitted_stages(self, columns: int) -> tuple[int, int]:
         """The bytes of a stage for a block's tile of this width, and how many the stages' room then holds."""
@@ -215,7 +249,7 @@ def refusal(spec: GemmSpec) -> str | None:
     if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
         return "narrowing must go in whole fragments, in steps that divide the tile"
     if config.narrowing and not (spec.form == "ragged_n" or (spec.fitted and _can_fit(spec))):
-        return "narrowing is for ragged columns, or a static schedule whose b is 16-bit lines along k"
+        return "narrowing is for ragged columns, or a static schedule whose b is short floats along k"
     if spec.form == "ragged_m":
         return "ragged rows must be swapped, so that they lie along n"
     if epilogue.halves_n > 1 and spec.form == "ragged_n":
@@ -230,6 +264,12 @@ def refusal(spec: GemmSpec) -> str | None:
             return "TMA cannot address an operand"
         if side.extent // side.halves % (8 * side.peers if side.k_major else side.depth):
             return "the tile is not made of whole swizzle patterns"
+    if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form not in ("dense", "ragged_n")):
+        return "scales are for fp8 that is not gathered, in dense products or ragged columns"
+    if (b := layout.scales.get("b")) and blocks * config.n // 2 + b.end // (
+        4 if b.span == 1 else 1
+    ) > _MAX_SCALED:
+        return "the accumulators and scales do not fit in registers"
     if spec.gather and (spec.form != "ragged_n" or layout.b.peers > 1 or not layout.b.k_major):
         return "gathered rows must be ragged and contiguous, and cannot be multicast"
     return None
@@ -237,4 +277,4 @@ def refusal(spec: GemmSpec) -> str | None:
 
 def _can_fit(spec: GemmSpec) -> bool:
     whole_lines = spec.b.contiguous == "k" and spec.epilogue.halves_n == 1
-    return whole_lines and spec.a.dtype in HALF and not spec.config.dynamic
+    return whole_lines and spec.a.dtype in HALF | FP8 and not spec.config.dynamic

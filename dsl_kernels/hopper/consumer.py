@@ -8,8 +8,8 @@ from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox
-from dsl_kernels.hopper.mainloop import Mainloop
-from dsl_kernels.hopper.pipeline import Position, first_position
+from dsl_kernels.hopper.mainloop import Mainloop, Place, first_place
+from dsl_kernels.hopper.pipeline import first_position
 from dsl_kernels.hopper.reduction import Reduction
 from dsl_kernels.hopper.store import StagedStore, Turns, finish_stores
 from dsl_kernels.hopper.terms import StagedTerms
@@ -27,7 +27,7 @@ class MathGroup:
 
     @cute.jit
     def run(self) -> None:
-        position, turns = first_position(), Turns(Int32(0), Int32(0))
+        position, turns = first_place(), Turns(Int32(0), Int32(0))
         mine = Boolean(True)
         if cutlass.const_expr(self.block.config.pingpong):
             mine = self.group == 0
@@ -43,11 +43,11 @@ class MathGroup:
                     turns = self._compute(tile, position, turns)
             if cutlass.const_expr(self.block.config.pingpong):
                 mine = not mine
-            position = self.block.stages.skip(position, self.block.count_stages(tile))
+            position = self.mainloop.skip(position, tile)
             in_queue, tile = self.block.take_tile(in_queue)
         finish_stores()
 
-    def _compute(self, tile: Tile, position: Position, turns: Turns) -> Turns:
+    def _compute(self, tile: Tile, position: Place, turns: Turns) -> Turns:
         block, mainloop, arrays, spec = self.block, self.mainloop, self.block.group(tile), self.block.spec
         layout = block.layout
         reduction = Reduction(block, tile) if spec.fitted else None

@@ -1,14 +1,14 @@
 """The persistent kernel, and which warp does what.
 
 Two warpgroups multiply and store. In the third, one warp loads by TMA, one runs the tile scheduler,
-and two gather rows if there are rows to gather.
+and two gather rows or load scales, if there are any.
 """
 
-from typing import Any, Final
+from typing import Annotated, Any, Final, get_args
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.arguments import Arguments, Call, unpacked
@@ -16,7 +16,10 @@ from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.config import SharedLayout, config_of, refusal
 from dsl_kernels.hopper.consumer import MathGroup
 from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp
+from dsl_kernels.hopper.scales import ScaleWarp
+from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.hopper.tma import Maps, make_maps
+from dsl_kernels.operands import RARE
 from dsl_kernels.spec import GemmSpec, Geometry
 
 _LOAD_WARP: Final = MATH_WARPS
@@ -29,6 +32,24 @@ _MATH_REGISTERS, _OTHER_REGISTERS = 232, 40
 @cute.jit
 def launch(spec: cutlass.Constexpr, geometry: Geometry, *flat: Call) -> None:
     _launch(spec, *unpacked(spec, geometry, flat))
+
+
+# The addresses of the RARE operands follow the others.
+_ScaledCall = Annotated[Any, lambda spec: (*[Int64] * len(RARE), *get_args(Call)[1](spec))]
+
+
+@cute.jit
+def launch_scaled(spec: cutlass.Constexpr, steps: ScaleSteps, geometry: Geometry, *flat: _ScaledCall) -> None:
+    _launch(spec, *_with_scales(spec, steps, geometry, flat))
+
+
+def _with_scales(
+    spec: GemmSpec, steps: ScaleSteps, geometry: Geometry, flat: tuple[Any, ...]
+) -> tuple[Arguments, CUstream]:
+    rare = dict(zip(RARE, flat[spec.slots :], strict=False))
+    arguments, stream = unpacked(spec, geometry, (*flat[: spec.slots], *flat[spec.slots + len(RARE) :]))
+    a, b = (rare[f"{name}_scales"] for name in ("ba" if spec.swapped else "ab"))
+    return arguments._replace(scales=((a, steps.a), (b, steps.b))), stream
 
 
 def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
@@ -80,6 +101,8 @@ def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, maps: Maps) -> No
             LoadWarp(block, maps).run()
         elif cutlass.const_expr(spec.gather):
             GatherWarp(block, warp - _FIRST_GATHER_WARP).run()
+        elif cutlass.const_expr(bool(block.layout.scales)):
+            ScaleWarp(block, warp - _FIRST_GATHER_WARP).run()
 
 
 def _prefetch(*maps: Any) -> None:

@@ -1,6 +1,6 @@
 """A math warpgroup's walk along k: wait for a stage, multiply it, give it back."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, cute
@@ -11,8 +11,20 @@ from dsl_kernels.epilogue.numbers import NUMBER
 from dsl_kernels.hopper import wgmma
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
-from dsl_kernels.hopper.pipeline import Position
+from dsl_kernels.hopper.pipeline import Position, first_position
+from dsl_kernels.hopper.scales import Promotion, count_after
 from schedulers.tile import Tile, count_blocks
+
+
+class Place(NamedTuple):
+    """Where a tile starts in the ring of stages, and in that of scales."""
+
+    stage: Position
+    scales: Int32
+
+
+def first_place() -> Place:
+    return Place(first_position(), Int32(0))
 
 
 class Mainloop:
@@ -28,14 +40,20 @@ class Mainloop:
         self.row_offsets = list(range(0, rows, MMA_ROWS))
         lines = range(0, self.config.group_rows // layout.a.halves, MMA_ROWS)
         self.lines = [half * layout.rows + line for half in range(layout.a.halves) for line in lines]
-        first_line = self.first_row * 2 if layout.a.paired else self.first_row
-        self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + first_line * LINE_BYTES)
+        self.first_line = self.first_row * 2 if layout.a.paired else self.first_row
+        self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + self.first_line * LINE_BYTES)
         self.b = wgmma.descriptor(block.stage(Int32(0), layout.b))
 
-    def run(self, position: Position, tile: Tile) -> list[Any]:
-        """The tile's sums, from the stages that start at `position`."""
+    def run(self, place: Place, tile: Tile) -> list[Any]:
+        """The tile's sums, from the stages that start at `place`."""
         step, n = self.config.narrowing or self.config.n, self.config.n
-        return self._narrowest(list(range(step, n + 1, step)), position, tile)
+        return self._narrowest(list(range(step, n + 1, step)), place, tile)
+
+    def skip(self, place: Place, tile: Tile) -> Place:
+        """Where the next tile starts."""
+        block = self.block
+        scales = count_after(block, place.scales, tile) if block.layout.scales else place.scales
+        return Place(block.stages.skip(place.stage, block.count_stages(tile)), scales)
 
     def fragments(self, sums: list[Any]) -> list[list[list[list[Any]]]]:
         """The sums as the epilogue takes them: by gate half, row block and column block."""
@@ -48,21 +66,22 @@ class Mainloop:
         return _pieces(rows, len(self.row_offsets))
 
     @cute.jit
-    def _narrowest(self, widths: list[int], position: Position, tile: Tile) -> list[Any]:
+    def _narrowest(self, widths: list[int], place: Place, tile: Tile) -> list[Any]:
         """Choose among loops of different widths, as a wgmma's width is part of the instruction."""
         sums = self._blank(self.config.n)
         if cutlass.const_expr(len(widths) == 1):
-            sums = self._widened(self._loop(widths[0], position, tile))
+            sums = self._widened(self._loop(widths[0], place, tile))
         elif tile.col_end - tile.col <= widths[len(widths) // 2 - 1]:
-            sums = self._narrowest(widths[: len(widths) // 2], position, tile)
+            sums = self._narrowest(widths[: len(widths) // 2], place, tile)
         else:
-            sums = self._narrowest(widths[len(widths) // 2 :], position, tile)
+            sums = self._narrowest(widths[len(widths) // 2 :], place, tile)
         return sums
 
-    def _loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
+    def _loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         self.block.wait_for_turn(self.group)
-        loop = self._promoting_loop if self.spec.a.dtype in FP8 else self._overlapping_loop
-        return loop(width, position, tile)
+        if self.spec.a.dtype in FP8:
+            return self._promoting_loop(width, place, tile)
+        return self._overlapping_loop(width, place.stage, tile)
 
     @cute.jit
     def _overlapping_loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
@@ -93,12 +112,16 @@ class Mainloop:
         return sums
 
     @cute.jit
-    def _promoting_loop(self, width: int, position: Position, tile: Tile) -> list[Any]:
+    def _promoting_loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
         sums = [Float32(0)] * (len(self.lines) * width // 2)
-        for _number in cutlass.range(self.block.count_stages(tile), unroll=1):
+        position, end = place.stage, place.scales + self.block.count_stages(tile)
+        for count in cutlass.range(place.scales, end, unroll=1):
             self.block.wait_for_stage(position)
-            sums = self._add_stage(sums, position.slot)
+            if cutlass.const_expr(bool(self.block.layout.scales)):
+                sums = self._add_scaled_stage(sums, position, count, count + 1 == end)
+            else:
+                sums = self._add_stage(sums, position.slot)
             position = self.block.stages.next(position)
         self.block.pass_turn(self.group)
         return sums
@@ -116,18 +139,40 @@ class Mainloop:
     def _add_stage(self, sums: list[Any], slot: Int32) -> list[Any]:
         added = []
         for line, own in zip(self.lines, self._by_block(sums), strict=True):
-            wgmma.begin()
-            partial = self._multiply([ptx.undefined(Float32) for _ in own], line, slot, Boolean(False))
-            wgmma.commit()
-            partial = wgmma.finish(partial)
-            if line == self.lines[-1]:
-                self.block.release_stage(slot, True)
+            partial = self._finish_partial(self._start_partial(len(own), line, slot), line, slot)
             # Not pure: moved below the next wgmma, these would need registers for two partial sums.
             added += [
                 ptx.asm("add.f32 $0, $0, $1;", inputs=[new], tied=[old])[0]
                 for old, new in zip(own, partial, strict=True)
             ]
         return added
+
+    def _add_scaled_stage(
+        self, sums: list[Any], position: Position, count: Int32, is_last: Boolean
+    ) -> list[Any]:
+        """While one warpgroup scales and adds, the other's wgmmas run."""
+        added: list[Any] = []
+        slot = position.slot
+        scales = Promotion(self.block, count, self.first_line, self.lines, len(sums) // len(self.lines))
+        for line, own in zip(self.lines, self._by_block(sums), strict=True):
+            if added:  # It passes at once. Without a branch, ptxas starts a second partial sum, and spills.
+                self.block.wait_for_stage(position)
+            partial = self._start_partial(len(own), line, slot)
+            scales.read(line, is_last)
+            added += scales.add(line, own, self._finish_partial(partial, line, slot))
+        return added
+
+    def _start_partial(self, count: int, line: int, slot: Int32) -> list[Any]:
+        wgmma.begin()
+        partial = self._multiply([ptx.undefined(Float32) for _ in range(count)], line, slot, Boolean(False))
+        wgmma.commit()
+        return partial
+
+    def _finish_partial(self, partial: list[Any], line: int, slot: Int32) -> list[Any]:
+        partial = wgmma.finish(partial)
+        if line == self.lines[-1]:
+            self.block.release_stage(slot, True)
+        return partial
 
     def _multiply(
         self,

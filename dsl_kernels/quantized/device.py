@@ -137,11 +137,11 @@ def _expand_share(spec: Expand, share: _Share, stacks: Any, zero_point: Float64,
 
     def load(dtype: str, stack: Stack, row: Int32, column: Int32, wanted: Boolean) -> Any:
         size = 1 if dtype == POWER_OF_TWO else ITEMSIZE[dtype]
-        return _decode(dtype, ptx.load_bits(size, share.at(stack, size, row, column), wanted), number)
+        return decode(dtype, ptx.load_bits(size, share.at(stack, size, row, column), wanted), number)
 
     for row in share.rows:
         wanted = share.has(row, column)
-        strip = [_decode(spec.dtype, code, number) for code in _codes(spec, share, values, row, wanted)]
+        strip = [decode(spec.dtype, code, number) for code in _codes(spec, share, values, row, wanted)]
         if spec.scale_dtype:
             down, across, _ = share.block(row, column)
             scale = load(spec.scale_dtype, scales, down, across, wanted)
@@ -168,7 +168,7 @@ def _codes(spec: Expand, share: _Share, values: Stack, row: Int32, wanted: Boole
     return [(word >> shift) & mask for word in words for shift in range(0, 32, bits)]
 
 
-def _decode(dtype: str, bits: Any, number: Any) -> Any:
+def decode(dtype: str, bits: Any, number: Any) -> Any:
     if dtype == E2M1:  # As a float16 with the same exponent field it is 2^14 too small.
         return number(numbers.decode("float16", ((bits & 7) << 9) | ((bits & 8) << 12), Float32) * 16384.0)
     if dtype == POWER_OF_TWO:  # The least is subnormal, and the greatest is NaN.

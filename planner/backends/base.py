@@ -228,7 +228,7 @@ def over_outer_batches(problem: Problem, runner: Runner) -> Runner:
     ]
 
     def run(*arguments: Any) -> dict[str, Any] | None:
-        addresses, rest = arguments[:SLOTS], arguments[SLOTS:]
+        addresses, rest = arguments[: len(steps)], arguments[len(steps) :]
         report = None
         for index in product(*map(range, outer)):
             moved = (

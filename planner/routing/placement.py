@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 from planner.arrays import HOST_INDEX, NUMPY
 from planner.backends import cost
@@ -136,10 +136,10 @@ def tuned_choice(
 
 
 def _allowed(problem: Problem, backends: Sequence[Backend], backend: Any) -> Sequence[Backend]:
-    from planner.backends.expanding import expanding
+    from planner.backends.cutlass.scaled import for_quantised
     from planner.backends.gathering import GatherFirst
 
-    allowed = tuple(map(expanding, cast(Any, backends))) if problem.formats else backends
+    allowed = tuple(map(for_quantised, backends)) if problem.formats else backends
     if not problem["index"]:
         return allowed
     return (*allowed, GatherFirst(lambda plain, gpu: _winner(plain, gpu, backends, backend)))

@@ -25,6 +25,10 @@ class Candidate:
     seconds: float = field(default=0.0, compare=False)  # predicted, at the plan's sizes
 
     def as_backend(self) -> base.Backend:
+        from planner.backends.cutlass import scaled, scaled_menu  # too slow for `import planner`
+
+        if self.backend == scaled.SCALED.name and scaled_menu.has_label(self.config):
+            return _Pinned(scaled.SCALED, self.config)
         offered = chooser.backends_for(self.parent)
         return _Pinned(next(each for each in offered if each.name == self.backend), self.config)
 

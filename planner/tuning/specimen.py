@@ -8,8 +8,9 @@ from typing import Any, Final
 import numpy as np
 
 from dsl_kernels.elements import COMPLEX, INTEGER_RANGE
-from dsl_kernels.operands import EXTRAS, OPERANDS, OUT, RESULT_SHAPED, C, number_as_address
+from dsl_kernels.operands import EXTRAS, OPERANDS, OUT, RARE, RESULT_SHAPED, C, number_as_address
 from planner.backends.base import Candidate
+from planner.backends.cutlass.scaled_menu import unscaled
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
 from planner.model.integers import round_up
@@ -75,6 +76,11 @@ class _Array:
 
 class Specimen:
     def __init__(self, problem: Problem, l2_bytes: int, allocate: Allocate, stream: int) -> None:
+        self._rare = [
+            _Array(problem, name, 1, allocate, stream).address(0) if problem[name] else 0
+            for name in (RARE if problem.formats else ())
+        ]
+        problem = unscaled(problem) if problem.formats else problem
         self._problem, self._stream = problem, stream
         self._members = problem.members or (problem,)
         self.copies = copies_beyond_l2(problem.bytes_of("a") + problem.bytes_of("b"), l2_bytes)
@@ -111,7 +117,7 @@ class Specimen:
         offsets = self._offsets
         if offsets and candidate.backend.reads_offsets_on_host:
             offsets = self._bounds.ctypes.data
-        return (*values[:-2], offsets, workspace, *values[-2:], self._stream)
+        return (*values[:-2], *self._rare, offsets, workspace, *values[-2:], self._stream)
 
     def spoil_result(self) -> None:
         for arrays in self._arrays:
@@ -160,6 +166,8 @@ def _scalars(problem: Problem) -> tuple[float, float]:
 
 def _pattern(problem: Problem, name: str) -> np.ndarray:
     """Full-width random values, since a GPU draws less power on simple ones and so runs them faster."""
+    if format := problem.format_of(name):  # Scales of 1 leave the product of the values.
+        return np.ones(_PERIOD, numpy_dtype(format.scale_dtype))
     dtype, generator = problem[name].dtype, np.random.default_rng(OPERANDS.index(name))
     if dtype in INTEGER_RANGE:
         low, high = INTEGER_RANGE["int8" if dtype == "int32" else dtype]

@@ -42,7 +42,9 @@ def tuned(choice: Choice, backend: Any, index: int | None) -> Choice:
     _refuse_capture(index)
     if len(candidates) == 1:
         return choice
-    timings = _timings([*map(multiplying, candidates)], index)  # Expanding takes as long before each.
+    # Expanding takes as long before each, and is never worth it beside a kernel that applies scales.
+    products = [*map(multiplying, candidates)]
+    timings = _timings([each for each in products if each.problem.formats] or products, index)
     record = records.record_of(problem, device, backend, headline(problem), timings)
     records.save(record)
     return records.led_by(choice, record.timings[0])

@@ -27,7 +27,8 @@ def assert_product(found, a, b, dtype="bfloat16"):
     """For a result of at least 32 bits."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     unit = 2**-53 if dtype == "float64" else 2**-23
-    bound = (ROUNDING[dtype] + (a.shape[-1] + 2) * unit) * (np.abs(a) @ np.abs(b))
+    share = 1.1 * 2**-6 + 2**-21 if dtype == "fp8" else ROUNDING[dtype]  # which tensor cores sum with 14 bits
+    bound = (share + (a.shape[-1] + 2) * unit) * (np.abs(a) @ np.abs(b))
     assert found.shape == bound.shape and (np.abs(found - a @ b) <= bound).all()
 
 
@@ -172,7 +173,7 @@ class QuantizedContract:
     def test_both_operands_in_batches_that_broadcast(self, library):
         a, b = Sample.drawn((3, 5, 136), "float8_e4m3fn", (2, 128)), fp8_blocks((2, 1, 72, 136))
         found = planner.matmul(a.on(library), b.on(library).mT, out_dtype="float32")
-        assert_product(library.read(found), a.elements(), b.elements().mT, "float16")
+        assert_product(library.read(found), a.elements(), b.elements().mT, "fp8")
 
     @pytest.mark.parametrize("form", ["offsets", "ends", "host"])
     def test_ragged_rows_with_an_epilogue(self, library, form):
@@ -212,7 +213,7 @@ class QuantizedContract:
             for found in (plan(x.on(library), b, bounds), plan.bind(x.on(library), b, bounds)()):
                 for group, rows in enumerate((slice(3), slice(3, None))):
                     assert_product(
-                        library.read(found)[rows], x.elements()[rows], weights.elements()[group].T, "float16"
+                        library.read(found)[rows], x.elements()[rows], weights.elements()[group].T, "fp8"
                     )
 
     def test_out_may_lie_over_the_scales(self, library):

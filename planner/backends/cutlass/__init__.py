@@ -86,8 +86,11 @@ class CutlassBackend:
         candidates = []
         for choice in menu:
             with contextlib.suppress(IllegalChoiceError):
-                candidates.append(self.candidate(problem, device, lower(inner, device, choice)))
+                candidates.append(self.candidate(problem, device, self.lowered(inner, device, choice)))
         return candidates
+
+    def lowered(self, problem: Problem, device: Device, choice: Choice) -> Route:
+        return lower(problem, device, choice)
 
     def resize(self, candidate: Candidate, problem: Problem) -> Candidate | None:
         choice, device = candidate.detail.choice, candidate.device

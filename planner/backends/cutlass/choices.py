@@ -11,6 +11,7 @@ from typing import Final
 
 from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, HALF, exact_integer_depth
 from dsl_kernels.hopper.config import LINE_BYTES
+from planner.backends.cutlass import scaled_menu
 from planner.backends.cutlass.fitted_menu import KERNELS, fitted_choices
 from planner.backends.cutlass.hopper import HOPPER
 from planner.backends.cutlass.portable import PORTABLE
@@ -75,9 +76,7 @@ def labelled(words: str, problem: Problem, device: Device) -> Iterator[Choice]:
         return
     tile, splits, least = label["tile"], int(label["splits"] or 1), least_splits(problem)
     if label["pieces"]:
-        if _may_fit(problem, device) and (splits == 1 or can_split(problem)):
-            cut = splits, int(label["pieces"]), label["how"] == "cluster-k"
-            yield from (Choice(HOPPER, k.config, k.swapped, *cut) for k in KERNELS if str(k) == tile)
+        yield from fitted_with_label(words, problem, KERNELS if _may_fit(problem, device) else ())
         return
     for whole, divisible in _tilings(problem, device, any_size=True):
         most = _count_stages(problem) if divisible and can_split(problem) else least
@@ -85,9 +84,17 @@ def labelled(words: str, problem: Problem, device: Device) -> Iterator[Choice]:
             yield replace(whole, splits=splits)
 
 
+def fitted_with_label(words: str, problem: Problem, kernels: Iterable[Choice]) -> Iterator[Choice]:
+    if (label := _LABEL.fullmatch(words)) and label["pieces"]:
+        cut = int(label["splits"] or 1), int(label["pieces"]), label["how"] == "cluster-k"
+        if cut[0] == 1 or can_split(problem):
+            yield from (Choice(HOPPER, k.config, k.swapped, *cut) for k in kernels if str(k) == label["tile"])
+
+
 def is_on_the_menu(words: str) -> bool:
     """Whether some problem has a choice that reads like this."""
-    configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs() | {kernel.config for kernel in KERNELS}
+    configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs()
+    configs |= {k.config for k in (*KERNELS, *scaled_menu.FIXED, *scaled_menu.FITTED, *scaled_menu.RAGGED)}
     label = _LABEL.fullmatch(words)
     return label is not None and label["tile"].removesuffix(" swapped") in map(str, configs)
 

@@ -71,11 +71,13 @@ _WAYS: Final = (
 )
 
 
-def fitted_choices(problem: Problem, device: Device, may_split: bool) -> Iterator[Choice]:
+def fitted_choices(
+    problem: Problem, device: Device, may_split: bool, menu: tuple[Choice, ...] = KERNELS
+) -> Iterator[Choice]:
     """All that are legal, the fastest first. Each is made only when it is asked for."""
     if not count_slots(device.sms, MOST_IN_A_CLUSTER - 2):
         return
-    kernels, t, way = _table(kind_of(problem, HOPPER, True), kind_of(problem, HOPPER, False), may_split)
+    kernels, t, way = _table(kind_of(problem, HOPPER, True), kind_of(problem, HOPPER, False), may_split, menu)
     if not kernels:
         return
     (m, n), cluster = sides_of(problem, t.swapped), t.cluster_m * t.cluster_n
@@ -101,10 +103,12 @@ def fitted_choices(problem: Problem, device: Device, may_split: bool) -> Iterato
 
 
 @lru_cache(maxsize=256)
-def _table(swapped: GemmSpec, plain: GemmSpec, may_split: bool) -> tuple[list[Choice], Tiles, _Way]:
+def _table(
+    swapped: GemmSpec, plain: GemmSpec, may_split: bool, menu: tuple[Choice, ...]
+) -> tuple[list[Choice], Tiles, _Way]:
     """An entry for each legal kernel and way. No size enters here."""
     entries = []
-    for kernel in KERNELS:
+    for kernel in menu:
         spec = HOPPER.finished(replace(swapped if kernel.swapped else plain, config=kernel.config))
         if isinstance(spec, GemmSpec) and spec.out.aligned:
             tiles = Tiles.of(spec)

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from dsl_kernels import gemm, jit, split_sum
 from dsl_kernels.hopper.config import part_bytes
+from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec, Geometry, ListRecord, OperandSpec, TileConfig
 from dsl_kernels.split_sum import SplitSumSpec
@@ -126,6 +127,7 @@ class Route:
     geometry: Geometry
     finish: Finish | None
     sm_limit: int
+    scales: ScaleSteps | None = None
 
     def reporting_overflow(self, address: int) -> Route:
         finish = self.finish and replace(

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dsl_kernels import gemm, jit, split_sum
-from dsl_kernels.operands import OUT, A, B
+from dsl_kernels.operands import OUT, SLOTS, A, B
 from dsl_kernels.spec import Geometry
 from planner.backends.base import Runner, ShortRunner
 from planner.backends.cutlass.routes import Route
@@ -21,6 +21,8 @@ class Kernels:
         self._route = route
         self._geometry = route.geometry._replace(faults=faults.address_here(faults.Kind.BOUNDARIES))
         self._multiply = route.choice.family.launcher(route.spec, jit.load(gemm.kernel(route.spec, arch)))
+        if route.scales:
+            self._multiply = partial(self._multiply, jit.constant(route.scales))
         self._slots = route.spec.slots
         self._starts, _ = route.workspace()
         slots = (B, A) if route.choice.swapped else (A, B)
@@ -70,7 +72,7 @@ class Kernels:
                 addresses[A], addresses[OUT] = addresses[OUT], out
                 finish(*addresses, offsets, counter, alpha, beta, stream)
             else:
-                multiply(*addresses[:slots], offsets, counter, alpha, beta, stream)
+                multiply(*addresses[:slots], *addresses[SLOTS:], offsets, counter, alpha, beta, stream)
 
         return run
 

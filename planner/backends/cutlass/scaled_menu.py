@@ -1,0 +1,114 @@
+"""Which quantised products the Hopper kernel can scale as it promotes their sums, and in which tiles."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, Final
+
+from dsl_kernels.elements import FP8
+from dsl_kernels.hopper.config import ScaledConfig
+from dsl_kernels.hopper.scaling import BLOCK, Scales, ScaleSteps, Steps
+from dsl_kernels.operands import ARRAYS_OF
+from dsl_kernels.quantized.formats import WHOLE
+from planner.backends.cutlass.hopper import HOPPER
+from planner.backends.cutlass.routes import Choice
+from planner.model.devices import Device
+from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
+
+
+def _tile(*sides: Any, swapped: bool = False, **options: Any) -> Choice:
+    return Choice(HOPPER, ScaledConfig(*sides, **options), swapped)
+
+
+_swapped = partial(_tile, swapped=True)
+
+# A thread holds two rows and a quarter of the columns, so scales cost least where they change along m: the
+# tokens lie there. Swapped, a thread keeps the tokens' scales in registers, which limits a tile's width.
+FIXED: Final = (
+    _tile(256, 128, 1, 2),
+    _tile(128, 192, 2),
+    _tile(128, 128),
+    _tile(64, 64, pingpong=True),
+)
+FITTED: Final = (
+    _swapped(128, 160, narrowing=8),
+    _swapped(128, 160, 1, 2, narrowing=8),
+    _swapped(256, 112, narrowing=8),
+    _swapped(256, 112, 1, 2, narrowing=8),
+)
+RAGGED: Final = (
+    _tile(256, 112, 1, 2, narrowing=16, dynamic=True),
+    _tile(256, 112, narrowing=16),
+    _tile(128, 160, 2, narrowing=16, dynamic=True),
+    _tile(128, 32, narrowing=16, pingpong=True),
+)
+
+
+def has_label(config: str) -> bool:
+    return "scaled" in config.split()
+
+
+def is_scalable(problem: Problem, device: Device) -> bool:
+    """No number of rows enters here."""
+    has_form = problem.form in (Form.DENSE, Form.RAGGED_ROWS, Form.RAGGED_COLUMNS) and not problem["index"]
+    is_served = device.capability == (9, 0) and has_form and problem.k > 0 and bool(problem.formats)
+    return is_served and all(_is_scalable(problem, name) for name in "ab")
+
+
+def _is_scalable(problem: Problem, name: str) -> bool:
+    if (format := problem.format_of(name)) is None:
+        return problem[name].dtype in FP8
+    scales, *others = (problem[part] for part in ARRAYS_OF[name][1:])
+    lines, terms = _block(problem, name)
+    return (
+        format.dtype in FP8
+        and not (any(others) or format.zero_point or format.tensor_scale != 1)
+        and all(extent == WHOLE or extent.bit_count() == 1 for extent in (lines, terms))
+        and terms >= BLOCK
+        and max(map(abs, scales.strides[-2:])) * scales.itemsize <= MAX_EXTENT
+    )
+
+
+def _block(problem: Problem, name: str) -> tuple[int, int]:
+    """Its extent along m or n, and along k."""
+    format: Any = problem.format_of(name)
+    lines, terms = format.block if name == "a" else format.block[::-1]
+    return lines, WHOLE if terms >= problem.k else terms
+
+
+@lru_cache(maxsize=256)
+def unscaled(problem: Problem) -> Problem:
+    """The product of the values alone."""
+    values = {
+        name: replace(problem[name], dtype=format.dtype)
+        for name, format in zip("ab", problem.formats, strict=True)
+        if format
+    }
+    return problem.with_operands(problem.present | values, formats=(), rare=())
+
+
+def with_scales(menu: tuple[Choice, ...], problem: Problem) -> Iterator[Choice]:
+    a, b = (_scales(problem, name) for name in "ab")
+    for choice in menu:
+        swapped, config = choice.swapped or problem.form is Form.RAGGED_ROWS, choice.config
+        sides: Any = {"a": b, "b": a} if swapped else {"a": a, "b": b}
+        yield replace(choice, config=replace(config, **sides), swapped=swapped)
+
+
+def _scales(problem: Problem, name: str) -> Scales | None:
+    if (format := problem.format_of(name)) is None:
+        return None
+    lines = _block(problem, name)[0]
+    is_ragged = RAGGED_AXES.get(problem.form) == ("m" if name == "a" else "n")
+    is_offset = is_ragged or (name == "b" and problem.gate == "halves" and problem.out_n % BLOCK)
+    return Scales(format.scale_dtype, lines == WHOLE or (lines >= BLOCK and not is_offset))
+
+
+def steps_of(problem: Problem, swapped: bool) -> ScaleSteps:
+    def steps(name: str) -> Steps:
+        if (scales := problem[f"{name}_scales"]) is None:
+            return Steps()
+        shifts = ((extent - 1).bit_length() for extent in _block(problem, name))
+        return Steps(*(scales if name == "a" else scales.transposed()).strides[-3:], *shifts)
+
+    return ScaleSteps(*map(steps, "ba" if swapped else "ab"))

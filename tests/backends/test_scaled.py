@@ -1,0 +1,100 @@
+"""Block-scaled fp8 in the Hopper kernel, without a GPU: its plans, its launches and its code."""
+
+import numpy as np
+import pytest
+
+import planner
+from dsl_kernels import jit
+from dsl_kernels.hopper.scaling import Steps
+from dsl_kernels.operands import RARE
+from planner import Quantized, Spec
+from tests.backends.test_expanding import launched  # noqa: F401
+from tests.support.arrays import library_named
+from tests.support.pretended_gpu import Array
+from tests.support.scaled import CASES
+
+pytest.importorskip("cutlass")
+
+
+def fp8(shape, block, make=Spec, dtype="float8_e4m3fn", **others):
+    grid = (*shape[:-2], *(-(-size // (step or size)) for size, step in zip(shape[-2:], block, strict=True)))
+    return Quantized(make(shape, "uint8"), make(grid, "float32"), block=block, dtype=dtype, **others)
+
+
+def plan_of(case, config, **where):
+    out = Spec(case.expected()[0].shape, case.out)
+    return case.plan(library_named("numpy"), config, out, target="h100", **where)[0]
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_cases_hold_on_the_host_and_name_one_kernel(case):
+    case.check(library_named("numpy"), backend="host")
+    assert len({plan_of(case, config).candidate.detail.spec for config in case.configs}) == 1
+
+
+@pytest.mark.parametrize(
+    ("x_block", "w_block"),
+    [
+        ((1, 128), (128, 128)),
+        ((128, 128), (1, 128)),
+        ((1, 128), (1, 128)),
+        ((1, None), (1, None)),
+        ((None, None),) * 2,
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 100, 4096])
+def test_usual_blocks_need_no_expansion(rows, x_block, w_block):
+    x, w = fp8((rows, 2048), x_block), fp8((8, 1024, 2048), w_block).mT
+    for plan in (
+        planner.plan(x, w[0], target="h100"),
+        planner.plan_grouped(x, w, Spec((9,), "int32"), activation="swiglu", target="h100"),
+    ):
+        assert "scaled" in plan.candidate.config and "from scales" in plan.guarantee.bound
+        assert any("scaled" not in each.config for each in plan.candidates)
+
+
+@pytest.mark.parametrize(
+    "w",
+    [
+        fp8((256, 512), (128, 64)),
+        fp8((256, 512), (96, 128)),
+        fp8((256, 512), (128, 128), dtype="int8"),
+        fp8((256, 512), (128, 128), tensor_scale=0.5),
+    ],
+    ids=repr,
+)
+def test_other_formats_are_expanded(w):
+    plan = planner.plan(fp8((64, 512), (1, 128)), w.T, target="h100")
+    assert not any("scaled" in each.config for each in plan.candidates)
+
+
+def test_one_order_of_sum_serves_a_batch_invariant_product():
+    for rows in (1, 70, 5000):
+        x, w = fp8((rows, 8192), (1, 128)), fp8((512, 8192), (128, 128)).T
+        candidates = planner.plan(x, w, batch_invariant=True, target="h100").candidates
+        assert all("scaled" in each.config and "-k " not in each.config for each in candidates)
+
+
+def test_a_launch_gets_the_scales_of_each_outer_batch(launched):  # noqa: F811
+    x, w = fp8((2, 1, 16, 512), (1, 128), Array), fp8((3, 256, 512), (128, 128), Array)
+    pinned = planner.Candidate(
+        "cutlass", "128x160 cooperative narrowing 8 scaled swapped pieces 1", "cutlass"
+    )
+    planner.matmul(x, w.mT, backend=pinned)
+    assert len(launched) == 2
+    for entry, (_, (steps, _, a, b, _, *rest)) in enumerate(launched):
+        assert steps == (Steps(8, 4, 1, 7, 7), Steps(0, 4, 1, 0, 7))
+        assert (a, b) == (x.values.address + entry * 16 * 512, w.values.address)
+        rare = dict(zip(RARE, rest[:-5], strict=True))
+        assert (rare["a_scales"], rare["b_scales"]) == (x.scales.address + entry * 16 * 16, w.scales.address)
+
+
+def test_a_zero_alpha_reads_no_operand(launched):  # noqa: F811
+    planner.matmul(fp8((16, 512), (1, 128), Array), fp8((256, 512), (128, 128), Array).T, alpha=0.0)
+    assert not any("scaled" in str(each.kernel.spec).lower() for each in launched)
+
+
+def test_a_sum_costs_one_fma_and_scales_are_read_under_a_predicate():
+    ptx = jit.ptx(plan_of(CASES[0], CASES[0].configs[0]).candidate.kernels[-1])
+    assert (ptx.count("fma.rn.f32"), ptx.count("mul.rn.f32 ")) == (128, 4)
+    assert ptx.count("ld.global.u32") == np.ceil(256 / 16) + 1 == ptx.count(" ld.global")
