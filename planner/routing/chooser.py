@@ -114,7 +114,7 @@ def resized(candidate: Candidate, problem: Problem) -> Candidate:
 
 
 def _labelled(candidate: Candidate, problem: Problem, device: Device) -> Candidate:
-    choice = choose(problem, device, [candidate.backend])
+    choice = with_label(choose(problem, device, [candidate.backend]), candidate.label)
     return next((c for c in choice.candidates if c.config == candidate.config), None) or choice.winner
 
 

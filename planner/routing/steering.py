@@ -80,6 +80,10 @@ class _Pinned:
             found = self.inner.estimate(problem, device)
         return [replace(each, backend=self) for each in found if each.config == self.config]
 
+    def resize(self, candidate: base.Candidate, problem: Problem) -> base.Candidate | None:
+        resized = self.inner.resize(candidate, problem) if hasattr(self.inner, "resize") else None
+        return resized and replace(resized, backend=self)
+
     def kernels(self, candidate: base.Candidate) -> list[Any]:
         return self.inner.kernels(candidate)
 

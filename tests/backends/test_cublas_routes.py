@@ -4,7 +4,7 @@ import pytest
 
 import planner
 from planner import Spec
-from planner.backends.cublas import elementwise
+from planner.backends.cublas import elementwise, runners
 
 
 def planned(a, b, **keywords):
@@ -82,3 +82,10 @@ def test_the_epilogue_kernel_compiles_for_a_gpu_older_than_ours(dtype, addend, s
     log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
     nvrtc.nvrtcGetProgramLog(program, log)
     assert not status, log.decode()
+
+
+def test_a_bucket_whose_edge_outgrows_the_columns_of_a_is_not_resized():
+    """At the edge they would overlap and be copied, while a first call of fewer rows reads them in place."""
+    candidate = planned(Spec((1024, 64), "float16", (1, 1000)), Spec((64, 64), "float16")).candidate
+    assert candidate.notes == ("copies a",)
+    assert runners.resizer(candidate.problem, candidate.detail[0], candidate.device, {}) is None

@@ -1,5 +1,6 @@
 """A row count not seen before launches what it would have as a first call, and is not planned again."""
 
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -56,6 +57,7 @@ RESIZED = {
         activation=planner.Activation(lambda g, u, x, y, z, s: g * x + u * y + z * s, gate="interleaved"),
         extras=(Array((2, t, 128)), Array((t, 1), "float32"), Array((128,)), 0.5),
     ),
+    "one column": lambda t: dense(Array((t, 512)), Array((512, 1))),
     "float64": lambda t: dense(Array((t, 64), "float64"), Array((64, 64), "float64")),
     "folded": lambda t: dense(Array((3, t, 256)), Array((256, 256))),
     "batched": lambda t: dense(Array((3, t, 256)), Array((3, 256, 256)), c=Array((3, t, 256))),
@@ -71,6 +73,9 @@ RESIZED = {
 OTHERS = {
     "rows that are copied": lambda t: dense(Array((t, 2047)), Array((2047, 2048))),
     "by columns": lambda t: dense(Array((t, 512), strides=(1, t)), Array((512, 512))),
+    "into longer columns": lambda t: dense(
+        Array((t, 512)), Array((512, 512)), out=Array((t, 512), strides=(1, 8192))
+    ),
     "two batch axes": lambda t: dense(
         Array((2, 3, t, 64), strides=(t * 192, 64, 192, 1)), Array((2, 3, 64, 64))
     ),
@@ -148,6 +153,27 @@ def test_a_plan_and_a_call_take_the_same_route(launched):
         a, b = Array((rows, 4096)), Array((4096, 1024))
         plan = planner.plan(a, b, backend="cutlass")
         assert essence(plan(a, b), launched) == essence(dense(a, b), launched)
+
+
+def test_a_candidate_splits_the_same_tiles_whatever_ran_before(launched):
+    """The bucket's edge needs one piece more than these rows do."""
+    a, b = Array((2300, 4096)), Array((4096, 3072))
+    config = "128x192 ping-pong cluster 1x2 narrowing 8 swapped pieces 1 stream-k 3"
+    backend = replace(planner.plan(a, b, backend="cutlass").candidates[0], config=config)
+    first = essence(planner.matmul(Array((4200, 4096)), b, backend=backend), launched)
+    dispatcher_for.cache_clear()
+    essence(planner.matmul(a, b, backend=backend), launched)
+    assert essence(planner.matmul(Array((4200, 4096)), b, backend=backend), launched) == first
+
+
+def test_a_plan_keeps_its_candidate_for_another_kind_of_alpha(launched):
+    """Chosen at the bucket's edge, it need not be among the few that are offered at the plan's own size."""
+    for rows in (130, 260, 1030, 2050, 4100, 8200, 16400):
+        a, b = Array((rows, 4096)), Array((4096, 6144))
+        plan = planner.plan(a, b, backend="cutlass")
+        plan(a, b, alpha=2.0)
+        assert plan.last_run["config"] == plan.candidate.config
+        assert launched[-1].kernel == plan.candidate.kernels[-1]
 
 
 def test_sizes_that_disagree_are_refused_though_they_share_a_bucket(launched):

@@ -117,6 +117,8 @@ def resizer(
     """Not where the rows decide what is copied."""
     if way.multiple > 1 or not is_always_addressable(way) or (steps and (way.workspace or problem["c"])):
         return None
+    if problem.a.row_stride == 1 and 1 < problem.a.column_stride < problem.m:
+        return None  # The columns overlap, as those of fewer rows may not.
     if not steps:
         return partial(partial, _any_rows(problem, way, device))
 

@@ -81,7 +81,8 @@ def stacks_of(problem: Problem, swapped: bool) -> tuple[Stack, Stack, Stack]:
     b = _stack(
         problem, swapped, "b", "mk" if swapped else "kn", (0, problem.out_n * (problem.gate == "halves"))
     )
-    out = _stack(problem, swapped, "out", "mn", (problem.m, problem.out_n))
+    # A lone column is never taken for whole, so that one kernel serves any number of rows.
+    out = _stack(problem, swapped, "out", "mn", (problem.m if problem.out_n > 1 else 1, problem.out_n))
     return (b, a, out) if swapped else (a, b, out)
 
 

@@ -42,6 +42,8 @@ class Kernels:
             return None
         names, finish = _SWAPPED if self._route.choice.swapped else {}, self._route.finish
         axis, steps = names.get(axis, axis), {names.get(name, name): step for name, step in steps.items()}
+        if (out := self._route.spec.out).aligned and out.contiguous == axis:
+            return None  # Its stores would run on to the end of a shorter line's last 16 bytes.
         if finish is None:
             geometry = _resizable(self._geometry, axis, steps)
             return lambda extent: self._strung(geometry(extent), None)

@@ -1,5 +1,7 @@
 """Row counts that a bucket's launch takes at run time: right, and with the bits of a first call."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -35,6 +37,10 @@ def double(draw, rows):
     return {"a": draw((rows, 72), "float64"), "b": draw((72, 40), "float64")}
 
 
+def one_column(draw, rows):
+    return {"a": draw((rows, 256)), "b": draw((256, 1))}
+
+
 def ragged_rows(draw, rows):
     offsets = np.array([0, 17, 17, rows - 3], np.int32)
     return {"a": draw((rows, 256)), "b": draw((3, 256, 256)), "offsets": offsets, "layouts": {"b": COLUMNS}}
@@ -45,7 +51,7 @@ def ragged_sum(draw, rows):
     return {"a": draw((256, rows)), "b": draw((rows, 256)), "offsets": offsets, "layouts": {"a": COLUMNS}}
 
 
-DENSE = [plain, updated, folded, batched, split, double]
+DENSE = [plain, updated, folded, batched, split, double, one_column]
 
 
 @pytest.mark.parametrize(
@@ -83,3 +89,19 @@ def test_a_loop_of_plain_calls_follows_new_arrays_and_new_shapes(library):
 def test_a_buckets_launch_keeps_within_smaller_arrays(scenario):
     for rows in (640, 581):
         Call("torch", **scenario(Values().random, rows)).verify("cutlass")
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("cut", ["pieces 4", "pieces 4 cluster-k 2", "pieces 4 stream-k 3"])
+def test_fitted_tiles_serve_fewer_rows_than_they_were_cut_for(cut):
+    """The last piece is narrower than the others at 49 rows, and empty at 33 and 17."""
+    draw, kernel = Values().random, "128x192 ping-pong cluster 1x2 narrowing 8 swapped"
+    calls = [
+        Call("cupy", draw((rows, 840)), draw((840, 328)), layouts={"b": COLUMNS}) for rows in (64, 49, 33, 17)
+    ]
+    backend = replace(calls[0].plan("cutlass").candidates[0], config=f"{kernel} {cut}")
+    later = [call.verify(backend) for call in calls]
+    for call, result in zip(calls, later, strict=True):
+        dispatcher_for.cache_clear()
+        call.reset()
+        assert call.verify(backend).tobytes() == result.tobytes()
