@@ -250,6 +250,8 @@ def refusal(spec: GemmSpec) -> str | None:
         return "narrowing must go in whole fragments, in steps that divide the tile"
     if config.narrowing and not (spec.form == "ragged_n" or (spec.fitted and _can_fit(spec))):
         return "narrowing is for ragged columns, or a static schedule whose b is short floats along k"
+    if spec.fitted and stores_by_tma(spec) and config.narrowing * ITEMSIZE[spec.out.dtype] % 16:
+        return "TMA cannot start or end a line of the result within 16 bytes"
     if spec.form == "ragged_m":
         return "ragged rows must be swapped, so that they lie along n"
     if epilogue.halves_n > 1 and spec.form == "ragged_n":

@@ -129,7 +129,7 @@ def tuned_choice(
 ) -> Choice:
     """Led by the winner of the problem's bucket, and then fastest first."""
     choice = chooser.choose(problem, device, _allowed(problem, backends, options.backend))
-    if len(choice.candidates) < 2:
+    if not choice.candidates:
         return choice
     first = _winner(problem, device, backends, options.backend, choice)
     return replace(choice, candidates=(first, *(c for c in choice.candidates if c.label != first.label)))

@@ -12,8 +12,10 @@ import planner
 from dsl_kernels import jit
 from dsl_kernels.spec import Geometry
 from planner import InvalidProblemError
+from planner.backends.cutlass.fitted_menu import KERNELS
 from planner.model.problem import MAX_EXTENT, Form
 from planner.routing import buckets, chooser
+from planner.routing.steering import Candidate
 from planner.running import dispatch
 from planner.running.bounded import Bounded
 from planner.running.products import choose_afresh, dispatcher_for, multiply
@@ -85,7 +87,7 @@ ROWS = [2, 3, 5, 17, 18, 63, 64, 100, 127, 129, 500, 512, 999, 1023, 1030, 4099]
 
 
 def essence(result, launches):
-    """What decides the result: not the addresses, the grid, the band, the stages or the parts' layout."""
+    """What decides the result: not the addresses, the grid, the stages or the parts' layout."""
     kept = [result.shape]
     for kernel, arguments in launches:
         if "gather" in kernel.entry:
@@ -97,11 +99,13 @@ def essence(result, launches):
             strides = list(map(tuple, geometry.strides))
             if geometry.splits > 1 and not geometry.fit[0]:
                 del strides[0 if "split_sum" in kernel.entry else 2]
+            streams = geometry.fit[0] and geometry.splits > geometry.fit[2]
+            band = geometry.band if streams else 0  # It decides which tiles are last, and split.
             present = [bool(address) for address in arguments[1:-4]]
             kept.append(
                 (
                     kernel,
-                    geometry._replace(blocks=0, band=0, strides=strides, fit=tuple(geometry.fit)[:3]),
+                    geometry._replace(blocks=0, band=band, strides=strides, fit=tuple(geometry.fit)[:3]),
                     present,
                     arguments[-3:],
                 )
@@ -174,6 +178,33 @@ def test_a_plan_keeps_its_candidate_for_another_kind_of_alpha(launched):
         plan(a, b, alpha=2.0)
         assert plan.last_run["config"] == plan.candidate.config
         assert launched[-1].kernel == plan.candidate.kernels[-1]
+
+
+@pytest.mark.parametrize(("n", "counts"), [(2480, (2440, 2490, 2560)), (9000, (4100, 4230, 4352))])
+def test_the_same_tiles_are_split_in_a_plan_and_in_a_call(launched, n, counts):
+    label = f"{next(kernel for kernel in KERNELS if kernel.swapped)} pieces 1 stream-k 2"
+    route, b = Candidate("cutlass", label, "cutlass"), Array((4096, n))
+    for rows in counts:
+        a = Array((rows, 4096))
+        planned = essence(planner.plan(a, b, backend=route)(a, b), launched)
+        assert planned == essence(planner.matmul(a, b, backend=route), launched)
+
+
+@pytest.mark.parametrize("out_dtype", ["float8_e4m3fn", "int8"])
+def test_no_fitted_tile_ends_within_16_bytes_of_the_result(launched, out_dtype):
+    plan = planner.plan(Array((3000, 4096)), Array((4096, 4096)), out_dtype=out_dtype, backend="cutlass")
+    assert not any(each.detail.spec.fitted for each in plan.estimates)
+
+
+def test_a_plan_keeps_its_route_at_another_alignment(launched):
+    a, b, c = Array((520, 4096)), Array((4096, 4096)), Array((520, 4096))
+    plan = planner.plan(a, b, c=c, backend="cutlass")
+    label = f"{KERNELS[0]} pieces 9"  # Too slow to be among those that are weighed.
+    (slow,) = plan.candidate.backend.labelled(label, plan.problem, plan.candidate.device)
+    plan = plan.with_candidate(slow)
+    for skip, by_tma in ((0, ("c",)), (2, ())):
+        plan(a, b, c=Array(c.shape, address=c.address + skip))
+        assert (plan.last_run["config"], launched.pop().kernel.spec.lined_up) == (label, by_tma)
 
 
 def test_sizes_that_disagree_are_refused_though_they_share_a_bucket(launched):

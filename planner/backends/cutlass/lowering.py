@@ -136,8 +136,10 @@ def _split(geometry: Geometry, epilogue: EpilogueSpec, sm_limit: int) -> tuple[F
 def _band(problem: Problem, choice: Choice) -> int:
     """The raster's band: across the ragged or the shorter side, whose operand then stays in L2."""
     ragged = problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS)
-    across_rows = problem.form is Form.RAGGED_ROWS if ragged else problem.m <= problem.n
-    extent, size = (problem.m, problem.n)[not across_rows], choice.tile()[not across_rows]
+    # The band decides which tiles come last, and so which are split. It must then not follow the exact rows.
+    rows = choice.count_pieces(problem.m) * choice.tile()[0] if choice.streams else problem.m
+    across_rows = problem.form is Form.RAGGED_ROWS if ragged else rows <= problem.n
+    extent, size = (rows, problem.n)[not across_rows], choice.tile()[not across_rows]
     if choice.pieces and across_rows == choice.swapped:
         pieces = choice.count_pieces(extent)
         extent = pieces * (size := ceil_div(extent, pieces))
