@@ -43,7 +43,7 @@ def odd_result(draw):
 
 
 def few_rows(draw):
-    return call(draw((13, 2120)), draw((2120, 328)), bias=draw((328,))), None
+    return call(draw((13, 2120)), draw((2120, 328))), None
 
 
 def integers(draw):

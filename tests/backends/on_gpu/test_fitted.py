@@ -79,6 +79,28 @@ def test_a_gate_with_c_and_weights_stored_by_rows():
     assert {route.choice.splits for route in routes} > {1} and routes[0].spec.lined_up
 
 
+def test_tiles_that_are_not_swapped_update_float32_in_place():
+    """The store is bounded along its lines, and the last piece ends within a fragment."""
+    draw, kernel = Values().small_integers, next(kernel for kernel in KERNELS if not kernel.swapped)
+    c = draw((150, 588), "float32")
+    routes = check(
+        call(draw((150, 776)), draw((776, 588)), c=c, out_dtype="float32", in_place=True), f"{kernel} pieces"
+    )
+    assert {route.choice.in_cluster for route in routes} == {False, True}
+
+
+def test_a_buckets_choice_stores_columns_that_end_within_16_bytes():
+    """The threads store them. Of 16 pieces, many are empty."""
+    draw = Values().small_integers
+    checked = call(draw((75, 776)), draw((776, 200)), layouts={"out": COLUMNS})
+    plan = checked.plan("cutlass")
+    for cut in ("1 cluster-k 2", "16 stream-k 2"):
+        (found,) = BACKEND.labelled(f"{KERNELS[0]} pieces {cut}", plan.problem, plan.candidate.device)
+        assert not found.detail.spec.out.aligned and found.detail.geometry.splits == 2
+        checked.reset()
+        checked.verify(plan.with_candidate(found))
+
+
 @pytest.mark.parametrize(
     ("config", "dtype"), [("128x192 ping-pong cluster 2x1", "bfloat16"), ("128x128 cooperative", "float32")]
 )
@@ -110,3 +132,15 @@ def test_split_sums_repeat_their_bits():
             checked.run(plan.with_candidate(candidate))
             results.add(checked.guarded["out"][0].read().tobytes())
         assert len(results) == 1
+
+
+def test_a_cluster_adds_parts_as_the_second_kernel_does():
+    """One stands in for the other while it is compiled."""
+    draw = Values().random
+    checked = Call("cupy", draw((13, 2120)), draw((2120, 328)), layouts={"b": COLUMNS})
+    plan, results = checked.plan("cutlass"), set()
+    for label in ("64x16 ping-pong swapped split 3", f"{KERNELS[0]} pieces 1 cluster-k 3"):
+        (found,) = BACKEND.labelled(label, plan.problem, plan.candidate.device)
+        checked.reset()
+        results.add(checked.verify(plan.with_candidate(found)).tobytes())
+    assert len(results) == 1
