@@ -144,3 +144,18 @@ def test_a_cluster_adds_parts_as_the_second_kernel_does():
         checked.reset()
         results.add(checked.verify(plan.with_candidate(found)).tobytes())
     assert len(results) == 1
+
+
+def test_a_graphs_split_sums_share_their_flags_from_replay_to_replay():
+    checked = call(Values().small_integers((100, 840)), Values().small_integers((840, 520)))
+    plan = checked.plan("cutlass")
+    (found,) = BACKEND.labelled(f"{KERNELS[0]} pieces 1 stream-k 3", plan.problem, plan.candidate.device)
+    assert found.workspace and found.detail.geometry.splits == 3
+    plan = plan.with_candidate(found)
+    checked.verify(plan)
+    replay, _ = checked.library.capture(lambda: [checked.run(plan) for _ in range(3)])
+    for seed in (1, 2):
+        checked.overwrite(a=Values(seed).small_integers((100, 840)))
+        checked.reset()
+        replay()
+        checked.check()
