@@ -77,6 +77,11 @@ class ExpandFirst:
             inner = replace(device, workspace_limit=max(device.workspace_limit - _starts(0, copies)[-1], 0))
         return [self._before(each, problem, device) for each in self.inner.estimate(plain, inner)]
 
+    def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
+        labelled = getattr(self.inner, "labelled", None)
+        found = labelled(config, _expanded(problem)[0], device) if labelled else ()
+        return [self._before(each, problem, device) for each in found]
+
     def resize(self, candidate: Candidate, problem: Problem) -> Candidate | None:
         resize = getattr(self.inner, "resize", None)
         resized = resize and resize(candidate.detail, _expanded(problem)[0])

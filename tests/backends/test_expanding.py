@@ -103,3 +103,11 @@ def test_moe_expands_each_weight_once_by_its_boundaries(launched, dtype, first):
         assert [each.arguments[1].address for each in copies] == [w_in.values.address, w_out.values.address]
         assert all(each.kernel.spec.boundary_dtype and each.arguments[6].address for each in copies)
         assert (out.shape, out.dtype) == ((tokens, 256), dtype)
+
+
+def test_a_plan_keeps_its_candidate_for_another_kind_of_alpha(launched):
+    for rows in (2050, 4100, 8200, 16400):
+        a, b = Array((rows, 4096)), weights(6144, 4096)
+        plan = planner.plan(a, b, backend="cutlass")
+        plan(a, b, alpha=2.0)
+        assert plan.last_run["config"] == plan.candidate.config
