@@ -125,7 +125,7 @@ class GemmSpec:
     short: bool = False  # It takes no address after the last that it uses, as each costs 30 ns of host time.
     lined_up: tuple[str, ...] = ()  # Terms with the result's shape, element size and aligned axis.
 
-    @property
+    @cached_property
     def slots(self) -> int:
         """The addresses that it takes."""
         epilogue = self.epilogue

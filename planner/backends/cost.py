@@ -34,8 +34,12 @@ def seconds(pieces: Iterable[Piece]) -> float:
 
 def overlapped(sharpness: float, *times: float) -> float:
     """The time of things that go on at once: a little over the longest (negative sharpness: shortest)."""
-    scale = sum(times) + 1e-30  # A high power of a long time itself would overflow.
     total = 0.0
+    if type(sharpness) is int and sharpness == 8:  # On arrays, squares and roots are far quicker than powers.
+        for time in times:
+            total = total + ((time**2) ** 2) ** 2
+        return ((total**0.5) ** 0.5) ** 0.5
+    scale = sum(times) + 1e-30  # A high power of a long time itself would overflow.
     for time in times:
         total = total + (time / scale) ** sharpness
     return scale * total ** (1 / sharpness)

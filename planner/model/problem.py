@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cache
+from itertools import compress
 from math import prod
 from typing import Any, Final
 
@@ -16,6 +18,7 @@ from dsl_kernels.operands import (
     FACTORS,
     IN_EPILOGUE,
     OPERANDS,
+    OUT,
     RARE,
     RESULT_SHAPED,
     ROW,
@@ -36,10 +39,13 @@ class Form(Enum):
     RAGGED_COLUMNS = "ragged columns"
     LIST = "list"
 
+    __hash__ = object.__hash__  # An enum's own is written in Python.
+
 
 RAGGED_AXES: Final = {Form.RAGGED_ROWS: "m", Form.RAGGED_SUM: "k", Form.RAGGED_COLUMNS: "n"}
 
 
+@cache
 def matrix_axes(name: str) -> str:
     """Those of an operand's rows and columns."""
     return ROW[name].axes if ROW[name].role in ("matrix", "part") else "mn"
@@ -155,7 +161,11 @@ class Problem:
         return (self.a, self.b, self.out, *self.others, *self.rare)
 
     def __getitem__(self, name: str) -> Any:
-        return self.operands[slot] if (slot := SLOT[name]) < SLOTS or self.rare else None
+        if (slot := SLOT[name]) <= OUT:
+            return getattr(self, name)
+        if slot < SLOTS:
+            return self.others[slot - OUT - 1]
+        return self.rare[slot - SLOTS] if self.rare else None
 
     @property
     def present(self) -> dict[str, Operand]:
@@ -172,7 +182,7 @@ class Problem:
     def vectors(self) -> tuple[tuple[str, str], ...]:
         """Each extra that is the same along the rows or the columns, with the other of m and n."""
         found = []
-        for name in (name for name in EXTRAS if self[name]):
+        for name in filter(self.__getitem__, EXTRAS if any(self.others) else ()):
             strides = [member[name].strides for member in self.members or (self,)]
             down, across = (any(each[axis] for each in strides) for axis in (-2, -1))
             found += [] if down and across else [(name, "m" if down else "n")]
@@ -246,10 +256,10 @@ class Problem:
         """The extents that go with the strides of the operand called `name`."""
         sizes = {"m": self.m, "k": self.k, "n": self.out_n if name in RESULT_SHAPED else self.n}
         stack = self.batch if self.form is Form.DENSE else (self.groups if self[name].batch_stride else 1,)
-        extents = map(sizes.__getitem__, matrix_axes(name))
-        if format := self.format_of(name):
-            return (*stack, *format.extents(name[2:] or "values", *extents))
-        return (*stack, *extents)
+        rows, columns = map(sizes.__getitem__, matrix_axes(name))
+        if self.formats and (format := self.format_of(name)):
+            return (*stack, *format.extents(name[2:] or "values", rows, columns))
+        return (*stack, rows, columns)
 
     def layout_of(self, name: str) -> Layout:
         return Layout(self[name].dtype, self.shape_of(name), self[name].strides, self[name].alignment)
@@ -261,8 +271,8 @@ class Problem:
         operand: Operand | None = self[name]
         if operand is None:
             return 0
-        axes = zip(self.shape_of(name), operand.strides, strict=True)
-        return operand.itemsize * prod(size if stride else min(size, 1) for size, stride in axes)
+        shape = self.shape_of(name)
+        return 0 if 0 in shape else operand.itemsize * prod(compress(shape, operand.strides))
 
 
 def list_of(members: Sequence[Problem]) -> Problem:

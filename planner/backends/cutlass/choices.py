@@ -57,7 +57,7 @@ def _fixed(problem: Problem, device: Device) -> Iterator[Choice]:
         if whole.config.cluster <= device.sms:
             counts = _splits(problem, device, whole) if divisible and can_split(problem) else ()
             for splits in (least, *(count for count in counts if count > least)):
-                yield replace(whole, splits=splits)
+                yield replace(whole, splits=splits) if splits > 1 else whole
 
 
 def with_splits(splits: int, problem: Problem, device: Device) -> Iterable[Choice]:

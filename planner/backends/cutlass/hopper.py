@@ -159,7 +159,7 @@ _GATHERING: Final = (
 def _menu(problem: Problem, device: Device, any_size: bool) -> Iterator[tuple[Choice, bool]]:
     if problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS):
         ragged = _GATHERING if problem["index"] else _RAGGED
-        yield from ((replace(choice, swapped=problem.form is Form.RAGGED_ROWS), False) for choice in ragged)
+        yield from ((Choice(HOPPER, each.config, problem.form is Form.RAGGED_ROWS), False) for each in ragged)
     elif problem.form is Form.RAGGED_SUM:
         yield from ((choice, not choice.config.dynamic) for choice in _RAGGED_SUM)
     elif problem.form is Form.LIST:

@@ -102,7 +102,7 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     flags = problem.precision == "tf32", wide_offsets, gather, swapped
     kind = GemmSpec(TileConfig(0, 0), a[1], b[1], out, epilogue, form, *flags)
-    if family.loads_terms and not members:
+    if family.loads_terms and epilogue.terms and not members:
         kind = replace(kind, lined_up=lined_up(problem, epilogue, out))
 
     terms = {} if members else {name: strides_of(problem[name], swapped) for name, _ in problem.terms}

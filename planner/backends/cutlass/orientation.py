@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Final
+from math import gcd
+from typing import Final
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.spec import EpilogueSpec, OperandSpec, Strides
@@ -27,8 +28,8 @@ def kernel_form(problem: Problem, swapped: bool) -> KernelForm:
 
 
 def strides_of(operand: Operand | None, swapped: bool) -> Strides:
-    strides = Strides(*operand.strides) if operand else Strides()
-    return strides.transposed() if swapped else strides
+    batch, row, col = operand.strides if operand else Strides()
+    return Strides(batch, col, row) if swapped else Strides(batch, row, col)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,8 @@ class Stack:
             (along == 1 or self.shape[1 + place] == 1)
             and (across != 0 or self.shape[2 - place] == 1)
             and self.alignment == FULL_ALIGNMENT
-            and all(0 <= step < _LONGEST_STRIDE and step * size % FULL_ALIGNMENT == 0 for step in steps)
+            and gcd(*steps) * size % FULL_ALIGNMENT == 0
+            and 0 <= min(steps) <= max(steps) < _LONGEST_STRIDE
         )
 
     def closest_axis(self) -> str:
@@ -109,6 +111,7 @@ def stacks_of_member(member: Problem) -> tuple[Stack, Stack, Stack]:
 def common_spec(stacks: Sequence[Stack], allowed: Sequence[str]) -> OperandSpec:
     """The spec that serves all these stacks: aligned along the first allowed axis that they share, if any."""
     first = stacks[0]
-    aligned = [axis for axis in allowed if all(stack.is_aligned_along(axis) for stack in stacks)]
-    contiguous: Any = aligned[0] if aligned else first.closest_axis()
-    return OperandSpec(first.dtype, contiguous, bool(aligned))
+    for axis in allowed:
+        if all(stack.is_aligned_along(axis) for stack in stacks):
+            return OperandSpec(first.dtype, axis)
+    return OperandSpec(first.dtype, first.closest_axis(), aligned=False)
