@@ -106,8 +106,9 @@ def test_moe_expands_each_weight_once_by_its_boundaries(launched, dtype, first):
 
 
 def test_a_plan_keeps_its_candidate_for_another_kind_of_alpha(launched):
-    for rows in (2050, 4100, 8200, 16400):
-        a, b = Array((rows, 4096)), weights(6144, 4096)
-        plan = planner.plan(a, b, backend="cutlass")
-        plan(a, b, alpha=2.0)
-        assert plan.last_run["config"] == plan.candidate.config
+    a, b = Array((300, 4096)), weights(6144, 4096)
+    plan, slow = planner.plan(a, b, backend="cutlass"), "64x256 ping-pong narrowing 8 swapped pieces 37"
+    assert slow not in [each.config for each in plan.estimates]
+    plan = plan.with_candidate(*plan.candidate.backend.labelled(slow, plan.problem, plan.candidate.device))
+    plan(a, b, alpha=2.0)
+    assert plan.last_run["config"] == slow
