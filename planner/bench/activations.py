@@ -91,7 +91,8 @@ class _GptOss(layer.Experts):
     def __init__(self, toolkit: Toolkit, model: Model, sizes: tuple[int, ...], training: bool) -> None:
         super().__init__(toolkit, model, sizes, training)
         matrices = [w.detach().mT.contiguous().mT for w in (self.w_in, self.w_out)]
-        biases = [toolkit.random(w.shape[:2], "bfloat16") for w in matrices]
+        # Small, so that no sum nears the limit: there its rounding would switch a slope that is checked.
+        biases = [toolkit.random(w.shape[:2], "bfloat16").mul_(0.25) for w in matrices]
         self.leaves[2:] = [leaf.requires_grad_() for leaf in (*matrices, *biases)]
         self.w_in, self.w_out, self.bias_in, self.bias_out = self.leaves[2:]
         self._gate = planner.Activation(clamped_swiglu, gate="interleaved")
