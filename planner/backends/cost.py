@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from dsl_kernels.formula import ACTIVATIONS
 from planner.model.devices import TARGETS, Device
 from planner.model.problem import Problem
 
@@ -19,6 +21,11 @@ TRANSFER_BYTES_PER_SECOND = 1e10
 TRANSFER_SECONDS = 2e-4
 # A pass with one block on an SM has about two thirds of the loads in flight. An estimate, not a fit.
 _LONE_BLOCK_SLOWDOWN = 1.5
+# In the machine code for float32. An expression's other functions take one.
+_INSTRUCTIONS = {
+    **{"div": 7, "sqrt": 4, "pow": 47, "exp": 9, "expm1": 23, "log": 25, "log1p": 27, "sigmoid": 4},
+    **{"tanh": 16, "erf": 25, "erfc": 47, "one_plus_erf": 26, "sin": 19, "cos": 19, "atan": 26},
+}
 
 
 class Piece(NamedTuple):
@@ -90,3 +97,13 @@ def roofline_seconds(
 def transfer_seconds(problem: Problem) -> float:
     """The time to send host operands to a GPU and fetch the result."""
     return TRANSFER_SECONDS + traffic(problem) / TRANSFER_BYTES_PER_SECOND
+
+
+@lru_cache(maxsize=256)
+def effort_of(activation: str | None) -> float:
+    """Its length, in units of the tanh GELU that the constants were fitted on. Nothing shorter was timed."""
+    own, unit = (
+        sum(_INSTRUCTIONS.get(step.function, 1) for step in ACTIVATIONS[each].steps)
+        for each in (activation, "gelu_tanh")
+    )
+    return 0 if ACTIVATIONS[activation].selects else max(own / unit, 1)

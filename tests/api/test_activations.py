@@ -163,3 +163,17 @@ def test_a_repeated_layer_follows_its_extras(tokens):
             launched.clear()
             planner.moe(*arrays, activation=GATED, extras=(extra,))
             assert str(extra.address) in str([launch.arguments for launch in launched])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [("bfloat16", (4096, 512)), ("float32", (4096, 64)), ("float32", (10**6, 4, 4))]
+)
+def test_every_kernel_is_charged_for_an_activations_length(dtype, shape):
+    def seconds(function):
+        a, b = Spec(shape, dtype), Spec((*shape[:-2], *shape[:-3:-1]), dtype)
+        plan = planner.plan(a, b, activation=Activation(function), backend="cutlass", target="h100")
+        return {str(each.config): each.seconds for each in plan.estimates}
+
+    short, long = seconds(np.tanh), seconds(lambda y: np.log1p(np.abs(y) ** 1.5) * np.sin(y))
+    shared = short.keys() & long.keys()
+    assert shared and all(long[name] > short[name] for name in shared)

@@ -8,12 +8,11 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.hopper.config import LINE_BYTES, MAX_STAGES, MMA_ROWS, config_of, layout_of
 from dsl_kernels.operands import ROW
 from dsl_kernels.spec import GemmSpec
 from planner.backends.constants import FittedConstants
-from planner.backends.cost import evicted_share, overlapped, positive, smaller
+from planner.backends.cost import effort_of, evicted_share, overlapped, positive, smaller
 from planner.backends.cutlass.fitting import count_slots
 from planner.backends.cutlass.hopper_timing import misfit
 from planner.backends.cutlass.orientation import strides_of
@@ -188,7 +187,7 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
         straddling=sum(misfits) / 2,
         elements=t.rows * width / 1e3,
         unswapped=1 - t.swapped,
-        activated=(not ACTIVATIONS[problem.activation].selects) / (1 + problem.gated),
+        activated=effort_of(problem.activation) / (1 + problem.gated),
         addends=len(problem.terms) - len(matrices),
         staged_terms=staged,
         late_terms=staged * t.late_terms,

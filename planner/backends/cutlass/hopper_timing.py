@@ -6,11 +6,10 @@ from math import ceil, gcd, sqrt
 from typing import NamedTuple
 
 from dsl_kernels.elements import FP8, ITEMSIZE
-from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, Box, config_of, layout_of
 from dsl_kernels.spec import Strides
 from planner.backends.constants import HopperConstants
-from planner.backends.cost import evicted_share, overlapped, positive, wave_footprint
+from planner.backends.cost import effort_of, evicted_share, overlapped, positive, wave_footprint
 from planner.backends.cutlass.routes import Route
 from planner.backends.cutlass.tiling import Tiling, memory_times, stage_time
 from planner.model.devices import Device
@@ -187,7 +186,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
     boxes_across = ceil(out_columns / box_columns)
     stored, converted = out_rows * out_columns / 1e3, layout.rows * boxes_across * box_columns / 1e3
     slots = out_rows * boxes_across * box_columns if box.inner_axis == "n" else layout.rows * out_columns
-    halves, activated = 1 + epilogue.gated, not ACTIVATIONS[epilogue.activation].selects
+    halves, activated = 1 + epilogue.gated, effort_of(epilogue.activation)
     ranks = [len(epilogue.axes_of(name)) for name, _ in epilogue.terms]
     out_straddles, out_splits = misfit(geometry.strides.out, out_size, box.line_bytes)
 

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from dsl_kernels.elements import FP8, ITEMSIZE
-from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.portable import config as kernel
 from dsl_kernels.spec import GemmSpec
 from planner.backends import constants
 from planner.backends.constants import PortableConstants
-from planner.backends.cost import FITTED_ON, Piece, overlapped
+from planner.backends.cost import FITTED_ON, Piece, effort_of, overlapped
 from planner.backends.cutlass.orientation import Stack, common_spec
 from planner.backends.cutlass.routes import Array, Choice, Family, Route
 from planner.backends.cutlass.tiling import memory_times, stage_time, tiling_of
@@ -118,6 +117,6 @@ def _work_of(problem: Problem, device: Device, route: Route) -> PortableWork:
         unaligned * tiling.depth * 2 / problem.a.itemsize,
         elements,
         config.m * config.n / 1e3 - elements,
-        elements * (not ACTIVATIONS[spec.epilogue.activation].selects),
+        elements * effort_of(spec.epilogue.activation),
         *memory_times(device, route, tiling),
     )

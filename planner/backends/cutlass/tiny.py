@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
 from dsl_kernels.elements import COMPLEX
-from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.operands import IN_FORMULA, ROW
 from dsl_kernels.spec import GemmSpec, OperandSpec
 from dsl_kernels.tiny.config import LONGEST_SIDE, THREADS, TinyConfig, configs
@@ -111,7 +110,7 @@ def _work_of(problem: Problem, device: Device, route: Route) -> TinyWork:
     around = [operand for name, operand in problem.present.items() if ROW[name].role != "matrix"]
     lines += results * sum(_lines(operand, *spread) for operand in around)
     # As the machine code has them: for a patch, for a load of a factor, and for each array of a result.
-    epilogue = 10 * len(around) + 40 * (not ACTIVATIONS[problem.activation].selects)
+    epilogue = 10 * len(around) + 40 * cost.effort_of(problem.activation)
     instructions = 30 + 5 * terms * (config.rows + config.cols) + results * epilogue
     flops = (8 if problem.a.dtype in COMPLEX else 2) * _WARP * warps * device.sms * results * terms
     is_wide = problem.accumulator in ("float64", "complex128")
