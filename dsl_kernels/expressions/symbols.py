@@ -41,13 +41,17 @@ class Tape:
     def number(self, token: str) -> str:
         return self.record("where", token, "1.0", "0.0") if self.is_truth(token) else token
 
-    def expression(self, gate: str | None, inputs: Sequence[str], results: Sequence[str]) -> Expression:
-        """With only the steps that lead to the results."""
-        results = list(map(self.number, results))
+    def leading_to(self, *results: str) -> set[str]:
         needed = set(results)
         for token in reversed(self.steps):
             if token in needed:
                 needed.update(self.steps[token].arguments)
+        return needed
+
+    def expression(self, gate: str | None, inputs: Sequence[str], results: Sequence[str]) -> Expression:
+        """With only the steps that lead to the results."""
+        results = list(map(self.number, results))
+        needed = self.leading_to(*results)
         names = {token: f"t{at}" for at, token in enumerate(filter(needed.__contains__, self.steps))}
 
         def renamed(tokens: Sequence[str]) -> tuple[str, ...]:
@@ -81,7 +85,7 @@ class Symbol:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __and__, __or__ = _operator("and"), _operator("or")
+    __and__, __or__ = __rand__, __ror__ = _operator("and"), _operator("or")
     __lt__, __gt__ = _operator("lt"), _operator("lt", True)
     __le__, __ge__ = _operator("le"), _operator("le", True)
 

@@ -56,6 +56,13 @@ OF_PYTORCH = [
     lambda x: x**3 + x**0 + 2**x + (x * x + 1) ** -2 + (x * x + 1) ** -0.5 + torch.pow(x * x + 1, 1.3),
     lambda x: (x * x + 1).log() + (x * x + 1).log2() + torch.log10(x * x + 1) + (x * x + 2).rsqrt(),
     lambda x: torch.logaddexp(x, 1 - x) + (x * x + 1).reciprocal() + (x * x).log1p(),
+    lambda x: (
+        ((x > 0) + (x > 1)) * x
+        + ((x > -2) * (x < 2) + (x > 0)) * x
+        + torch.maximum(x > 0, x > 1).add(x > 2) * x
+    ),
+    lambda x: (True & (x > 0)) * x + (False | (x < 1)) * x + ((x > 0) * 1.0 + (x > 1)) * x,
+    lambda x: ((x > 0).float() + (x > 1).float() + ((x > 0).to(x.dtype) + (x > 2))) * x,
     lambda x: (x.double() * 2).to(x.dtype).type_as(x) - +x,
 ]
 
@@ -195,9 +202,23 @@ def test_an_operation_in_place_shows_under_every_name():
     def function(y):
         same, copy = y, +y
         same *= 3
-        return y + copy
+        y.contiguous().add_(2)
+        mask = same_mask = y > 0
+        mask &= y < 1
+        return y + copy + same_mask
 
-    assert sloped(function, 1)[0] == 4
+    assert sloped(function, 1)[0] == 6
+
+
+@pytest.mark.parametrize(("function", "slope"), [(np.sinh, np.cosh), (np.cosh, np.sinh)])
+def test_hyperbolic_functions_over_their_whole_range(function, slope):
+    x = np.array([-np.inf, -89, -1e-20, 0, 1e-6, 89, np.inf])
+    np.testing.assert_allclose(sloped(function, x, dtype=np.float32), [function(x), slope(x)], 1e-6)
+
+
+def test_a_quotient_of_like_exponentials_is_no_product_with_a_sigmoid():
+    """The GPU's sigmoid is 0 at -88, where the quotient is 1."""
+    assert "sigmoid" not in Activation(lambda x: (np.exp(x) - 1) / (np.exp(x) + 1)).expression
 
 
 @pytest.mark.parametrize(
@@ -218,6 +239,7 @@ def test_an_operation_in_place_shows_under_every_name():
         (lambda x: torch.div(x, 2, rounding_mode="floor"), "calls div with"),
         (lambda x: np.exp(x, out=x), "out="),
         (lambda x: x[..., ::2], "indexes a value.*gate="),
+        (lambda x: x[x > 0], "indexes a value.*where"),
         (lambda x: x.chunk(2, -1), "gate="),
         (lambda x: x.to(torch.bfloat16), "converts to torch.bfloat16.*out_dtype"),
         (lambda x: x % 2, "%"),
@@ -235,7 +257,12 @@ def test_what_cannot_be_traced_is_named_with_a_remedy(function, message):
 
 @pytest.mark.parametrize(
     ("function", "gate", "message"),
-    [("relu", None, "give a function"), (np.tanh, True, "gate is True"), (lambda y: y, "halves", "gate, up")],
+    [
+        ("relu", None, "give a function"),
+        (np.tanh, True, "gate is True"),
+        (lambda y: y, "halves", "gate, up"),
+        (lambda y, *extras: y * extras[0], None, "an argument of its own"),
+    ],
 )
 def test_bad_arguments(function, gate, message):
     with pytest.raises(InvalidProblemError, match=message):

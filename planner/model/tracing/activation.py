@@ -61,6 +61,8 @@ def _count_extras(function: Any, first: tuple[str, ...]) -> int:
     except TypeError:
         wanted = f"({', '.join(first)}, *extras)"
         raise InvalidProblemError(f"function takes {signature}; it must take {wanted}") from None
+    if required >= len(first) and any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        raise InvalidProblemError(f"function takes {signature}; give each extra an argument of its own")
     if (count := max(required - len(first), 0)) > len(EXTRAS):
         raise UnsupportedError(
             f"function takes {count} extras, past the limit of {len(EXTRAS)}; close over the numbers that "

@@ -42,6 +42,8 @@ def divide(a: Any, b: Any) -> Any:
         return a.apply("div", b)
     if (above := _exponent_in(a)) is not None and above.token == exponent.token:
         return exponent.apply("sigmoid")
+    if exponent.apply("exp").token in a.tape.leading_to(a.token):  # It grows as the sigmoid underflows.
+        return a.apply("div", b)
     return a * (-exponent).apply("sigmoid")
 
 
@@ -99,7 +101,14 @@ def _elu(x: Any, alpha: Any = 1) -> Any:
 
 
 def _sinh(x: Any) -> Any:
-    return (x.apply("expm1") - (-x).apply("expm1")) * 0.5
+    """This and cosh take half the argument, as exp overflows before they do."""
+    up, down = (x * 0.5).apply("expm1"), (x * -0.5).apply("expm1")
+    return (up - down) * ((up + down) * 0.5 + 1)
+
+
+def _cosh(x: Any) -> Any:
+    chord = (x * 0.5).apply("expm1") - (x * -0.5).apply("expm1")
+    return chord * (chord * 0.5) + 1
 
 
 _ROWS: Final[dict[str, Callable[..., Any]]] = {
@@ -109,7 +118,8 @@ _ROWS: Final[dict[str, Callable[..., Any]]] = {
     "mul multiply": operator.mul,
     "div divide true_divide": divide,
     "neg negative": operator.neg,
-    "positive clone contiguous float double": lambda x: x.lift(x),
+    "positive clone copy": lambda x: x.lift(x),
+    "float double": lambda x: x * 1.0,
     "pow power float_power": power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
@@ -148,7 +158,7 @@ _ROWS: Final[dict[str, Callable[..., Any]]] = {
     "tan": lambda x: x.apply("sin").apply("div", x.apply("cos")),
     "atan arctan": _own("atan"),
     "sinh": _sinh,
-    "cosh": lambda x: (x.apply("exp") + (-x).apply("exp")) * 0.5,
+    "cosh": _cosh,
     "sigmoid expit": _own("sigmoid"),
     "log_sigmoid logsigmoid log_expit": lambda x: -_softplus(-x),
     "ndtr": lambda x: (x * -math.sqrt(0.5)).apply("erfc") * 0.5,

@@ -14,6 +14,8 @@ from planner.model.errors import UnsupportedError
 from planner.model.tracing.spellings import SPELLINGS, divide, power
 
 _OWN_TYPE: Final = object()  # `x.dtype`, which serves only to convert back to it.
+# What these mean for two truth values, in NumPy and in PyTorch.
+_LOGICAL: Final = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 _KNOWN: Final = "write it with arithmetic, comparisons, where, clip, exp, log, tanh, erf and the like"
 _WHERE: Final = "write where(condition, x, y), maximum or clip, and join conditions with & and |"
 _NO_NUMBER: Final = "call NumPy's or PyTorch's function in place of the math module's"
@@ -45,9 +47,14 @@ class Value(Symbol):
         if isinstance(value, (Real, np.bool_)):
             return super().lift(value)
         if hasattr(value, "shape"):
-            remedy = "take it as an argument and pass it in extras=, or write a Python number"
+            remedy = "take it as an argument and pass it in extras=, or write a Python number or full_like"
             refuse(f"uses an array of its own ({type(value).__name__} of shape {tuple(value.shape)})", remedy)
         refuse(f"uses or returns a {type(value).__name__}", "it must make one real value from its arguments")
+
+    def apply(self, name: str, *others: Any) -> Any:
+        if name in _LOGICAL and all(self.tape.is_truth(self.lift(x).token) for x in (self, *others)):
+            name = _LOGICAL[name]
+        return super().apply(name, *others)
 
     def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         """A library's function of this name."""
@@ -111,6 +118,9 @@ class Value(Symbol):
 
     astype = type_as = to
 
+    def contiguous(self) -> Value:
+        return self
+
     def __truediv__(self, other: Any) -> Any:
         return divide(self, self.lift(other))
 
@@ -130,10 +140,13 @@ class Value(Symbol):
         return self.lift(self)
 
     __iadd__, __isub__, __imul__, __itruediv__, __ipow__ = map(_in_place, ("add", "sub", "mul", "div", "pow"))
+    __iand__, __ior__ = map(_in_place, ("logical_and", "logical_or"))
     __bool__ = _refusing("branches on a value (if, and, or, not, or Python's min or max)", _WHERE)
     __float__ = __int__ = __index__ = __round__ = _refusing("turns a value into a Python number", _NO_NUMBER)
     __array__ = _refusing("turns a value into an array")
-    __getitem__ = __setitem__ = __iter__ = _refusing("indexes a value", _ONE_ELEMENT)
+    __getitem__ = __setitem__ = __iter__ = _refusing(
+        "indexes a value", f"{_ONE_ELEMENT}; for a mask, write where"
+    )
     __matmul__ = __rmatmul__ = _refusing("uses @", _ONE_ELEMENT)
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusing("uses // or %", "write it with floor")
     __xor__ = _refusing("uses ^", "write != for two conditions")
