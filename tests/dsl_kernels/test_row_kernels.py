@@ -6,11 +6,13 @@ import pytest
 
 from dsl_kernels import jit
 from dsl_kernels.rows import specs
+from planner import Activation
 from planner.arrays import Description
 from planner.ops.device_rows import widest_strip
 
 pytest.importorskip("cutlass")
 
+GATED = Activation(lambda gate, up, s, t: (gate * s).clamp(max=t) * up, gate="interleaved").expression
 VECTORISED = [
     specs.Gather(2, 8, "int64"),
     specs.Reduce("bfloat16", 8, "sum", "int64", "float32"),
@@ -21,6 +23,9 @@ VECTORISED = [
     specs.Activate(None, "float32", "float16", 4),
     specs.ActivateScaled("swiglu", 4),
     specs.ActivateBackward("geglu", "bfloat16", "bfloat16", 8, "float32"),
+    specs.Activate(GATED, "bfloat16", "bfloat16", 8, ("bfloat16", None)),
+    specs.ActivateScaled(GATED, 4, ("bfloat16", None)),
+    specs.ActivateBackward(GATED, "bfloat16", "bfloat16", 8, "float32", ("bfloat16", None), (0,)),
 ]
 SCALAR = [
     specs.Reduce("float64", 1, "share", "int64"),
