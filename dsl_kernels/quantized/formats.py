@@ -49,6 +49,7 @@ class Format(NamedTuple):
     odd: bool = False  # The last byte along that axis holds only one.
     zero_point: float = 0.0
     tensor_scale: float = 1.0
+    precision: str = "strict"  # Inside a layer: that of the products which have this weight.
 
     def __str__(self) -> str:
         block = " x ".join("all" if extent == WHOLE else str(extent) for extent in self.block)
@@ -58,8 +59,20 @@ class Format(NamedTuple):
         packed = -3 - self.packed if self.packed else 0
         block = self.block[1], self.block[0]
         return Format(
-            self.dtype, self.scale_dtype, block, packed, self.odd, self.zero_point, self.tensor_scale
+            self.dtype,
+            self.scale_dtype,
+            block,
+            packed,
+            self.odd,
+            self.zero_point,
+            self.tensor_scale,
+            self.precision,
         )
+
+    def with_precision(self, precision: str) -> "Format":
+        """torch.compile cannot follow `_replace`."""
+        fields: Any = (*self[:-1], precision)
+        return Format(*fields)
 
     def elements(self, stored: Sequence[int]) -> tuple[int, ...]:
         """The shape that an array of values stands for."""

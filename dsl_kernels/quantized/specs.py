@@ -10,6 +10,7 @@ LANES: Final = 32  # Strips across a piece of the work.
 WARPS: Final = 8
 BAND: Final = 32  # Rows of a piece.
 WIDE: Final = 8  # A strip of this length lies within one block.
+TOKEN_BLOCK, TOKEN_STRIP = 128, 16  # A thread takes a strip, and writes it whole.
 LEAST_SCALE: Final = 2.0**-126  # So that a block of zeros is not divided by zero.
 
 
@@ -74,3 +75,28 @@ class Quantize:
     dtype: str
     strip: int  # 2 or WIDE
     limited: ClassVar = False
+
+
+class TokenRows(NamedTuple):
+    """The rows of all matrices are numbered together. Their values and scales are written row-major."""
+
+    x: Stack
+    sources: int  # The address of the int32s that name each row of x, if the spec gathers.
+    values: int
+    scales: int
+    batches: int
+    rows: int
+    columns: int
+    batch_rows: int  # The rows that the results have room for, in each matrix.
+    sms: int
+
+
+@dataclass(frozen=True)
+class QuantizeTokens:
+    """To float8_e4m3fn in blocks of 1 x TOKEN_BLOCK, in one pass. It takes compute capability 8.9."""
+
+    entry: ClassVar = "dsl_kernels.quantized.tokens:launch"
+    x_dtype: str
+    aligned: bool  # Rows are contiguous, and made of whole, aligned TOKEN_STRIPs.
+    gathers: bool
+    limited: bool = False

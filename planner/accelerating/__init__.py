@@ -15,6 +15,7 @@ from planner.accelerating.referee import Policy
 from planner.accelerating.report import TALLY, Report
 from planner.checking.calls import Options
 from planner.checking.validation import check_options
+from planner.model.errors import InvalidProblemError
 
 _OLDEST: Final = {"cupy": (14, 0), "torch": (2, 9)}
 _lock = threading.RLock()
@@ -29,6 +30,10 @@ def accelerate(precision: str | None = None) -> Acceleration:
     `precision` is as in `matmul`, for the types that take it. By default it follows each library's settings.
     """
     check_options(Options(precision=precision))
+    if precision == "fp8":
+        raise InvalidProblemError(
+            "precision is 'fp8', which needs quantised weights; give 'strict' or 'tf32'"
+        )
     return Acceleration(Policy(precision))
 
 

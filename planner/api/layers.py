@@ -118,6 +118,7 @@ def moe(
     extras: Sequence[Any] | None = None,
     bias_in: Array = None,
     bias_out: Array = None,
+    precision: str | None = None,
     batch_invariant: bool = False,
 ) -> Array:
     """A mixture-of-experts layer. With e = expert_ids[t, j], row t of the result is the sum over j of
@@ -128,8 +129,14 @@ def moe(
     I, H). `expert_ids` and `expert_weights` are (T, top_k); an id outside 0..E-1 drops its slot. A
     `planner.Activation` is fused, and its `extras` are numbers or broadcast to (E, I). Any other callable
     gets a matrix with a row for each slot, and must treat each row by itself. With `batch_invariant`, a
-    token's bits depend neither on the other tokens nor on their number.
+    token's bits depend neither on the other tokens nor on their number. With fp8 weights, `precision="fp8"`
+    lets both products quantise their rows.
     """
+    if precision is not None:
+        w_in, w_out = (
+            experts.with_precision("w_in", w_in, precision),
+            experts.with_precision("w_out", w_out, precision),
+        )
     batch_invariant = expect_flag("batch_invariant", batch_invariant)
     activation = expression_of(activation)
     named = named_extras(activation, extras)

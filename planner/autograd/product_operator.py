@@ -138,6 +138,8 @@ def _example(value: Any) -> Any:
 def _check_examples(*examples: Any) -> None:
     arguments, fields = _as_call(tuple([Spec(*x) if isinstance(x, tuple) else x for x in examples]))
     options = Options(*fields)
+    if options.precision == "fp8":  # Here a quantised b is known by the type that it stands for.
+        options = options._replace(precision=None)
     check(describe(Arguments(*arguments), options, allow_specs=True), options)
     backends_for(options.backend)
 
@@ -224,6 +226,8 @@ def _differentiate(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str,
     inputs = product.Inputs(*tensors, *ctx.options)
     if "|" in inputs.backend:  # A candidate suits only its own form.
         inputs = inputs._replace(backend=inputs.backend.rpartition("|")[2])
+    if inputs.precision == "fp8":  # No gradient is worked out in fp8.
+        inputs = inputs._replace(precision=None)
     of_extras: dict[str, Tensor] = {}
     if inputs.activation is not None:
         z = product(*_before_activation(inputs))[0] if z is None else z

@@ -20,17 +20,16 @@ from planner.ops import quantized
 
 def _text(format: Format) -> str:
     """An operator takes no objects. torch.compile may have made symbols of the numbers."""
-    dtype, scale_dtype, block, packed, odd, *floats = format
+    dtype, scale_dtype, block, packed, odd, *floats, precision = format
     numbers = [f"{guard_scalar(number)}" for number in (*block, packed, 1 if odd else 0, *floats)]
-    return " ".join([dtype, scale_dtype, *numbers])
+    return " ".join([dtype, scale_dtype, precision, *numbers])
 
 
 @lru_cache(maxsize=256)
 def _format(text: str) -> Format:
-    dtype, scale_dtype, rows, columns, packed, odd, *numbers = text.split()
-    return Format(
-        dtype, scale_dtype, (int(rows), int(columns)), int(packed), odd == "1", *map(float, numbers)
-    )
+    dtype, scale_dtype, precision, rows, columns, packed, odd, zero, factor = text.split()
+    block = int(rows), int(columns)
+    return Format(dtype, scale_dtype, block, int(packed), odd == "1", float(zero), float(factor), precision)
 
 
 @Operator

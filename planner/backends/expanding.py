@@ -25,7 +25,7 @@ def _wide_type(problem: Problem) -> tuple[str, str]:
     """
     if all(problem.formats) or problem.multiplied not in ("bfloat16", "float32", "float64"):
         return "float32", "tf32"
-    return problem.multiplied, problem.precision
+    return problem.multiplied, "tf32" if problem.precision == "tf32" else "strict"
 
 
 @lru_cache(maxsize=256)

@@ -22,6 +22,13 @@ def beside_quantized(a: str, b: str, formats: Sequence[Any]) -> str:
     return dtype
 
 
+def require_fp8(name: str, format: Any) -> None:
+    if format is None or format.dtype not in FP8:
+        raise InvalidProblemError(
+            f"precision is 'fp8', and {name} is {format or 'not quantised'}; it needs an fp8 Quantized"
+        )
+
+
 def result_dtype(dtypes: Sequence[Any], names: Sequence[str], complex_scalars: bool, options: Options) -> str:
     """Check each operand's type, which is None where it is absent, and return the result's."""
     a, b, out = dtypes[A], dtypes[B], dtypes[OUT]

@@ -15,7 +15,7 @@ from planner.checking import shapes
 from planner.checking.aliasing import updates_in_place
 from planner.checking.batching import simplify
 from planner.checking.calls import NAMES, Call, Options, Scalars
-from planner.checking.element_types import beside_quantized, result_dtype
+from planner.checking.element_types import beside_quantized, require_fp8, result_dtype
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, dtype_name
 from planner.model.problem import Offsets, Operand, Problem, list_of
@@ -66,8 +66,8 @@ def check_options(options: Options) -> None:
             f"activation is {options.activation!r}; give None, a planner.Activation or one of "
             f"{', '.join(ACTIVATION_NAMES)}"
         )
-    if options.precision not in (None, "strict", "tf32"):
-        raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict' or 'tf32'")
+    if options.precision not in (None, "strict", "tf32", "fp8"):
+        raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict', 'tf32' or 'fp8'")
     if not isinstance(options.batch_invariant, Integral | np.bool_) or options.batch_invariant not in (0, 1):
         raise InvalidProblemError(f"batch_invariant is {options.batch_invariant!r}; give True or False")
     if options.out_dtype is not None:
@@ -130,6 +130,8 @@ def _problem(
     """One product with its batch axes as given, and the layout of its result."""
     require_extras(options.activation, scalars.extras)
     dtypes = [layout and layout.dtype for layout in layouts]
+    if options.precision == "fp8":
+        require_fp8(names[B], formats[B] if formats else None)
     if formats:
         dtypes[A] = dtypes[B] = beside_quantized(dtypes[A], dtypes[B], formats)
     dtype = result_dtype(dtypes, names, scalars.is_complex, options)

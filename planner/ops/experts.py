@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from dsl_kernels.operands import EXTRAS
 from planner.arrays import HOST_INDEX
-from planner.arrays.coded import standing_for
+from planner.arrays.coded import Coded, standing_for
 from planner.checking.calls import as_number
+from planner.checking.element_types import require_fp8
+from planner.model.errors import InvalidProblemError
 from planner.ops import ahead, few
 from planner.ops.adoption import adopt
 from planner.ops.checks import ROW_TYPES, check_activated, check_experts, dtype_of
@@ -41,6 +43,16 @@ def layer(arrays: dict[str, Array], activation: Any, named: dict[str, Any], batc
     checked = x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out
     ahead.build_once(rows, forward, checked, activation, extras=extras)
     return forward(rows, *checked, activation, extras=extras)
+
+
+def with_precision(name: str, weights: Array, precision: Any) -> Array:
+    """The weights carry it through the layer's operators to its two products. Gradients do not see it."""
+    if precision == "strict":
+        return weights
+    if precision != "fp8":
+        raise InvalidProblemError(f"precision is {precision!r}; give 'strict' or 'fp8'")
+    require_fp8(name, weights.format if isinstance(weights, Coded) else None)
+    return weights._of(weights.arrays, weights.format.with_precision(precision), weights.dtype)
 
 
 def forward(

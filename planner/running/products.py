@@ -3,6 +3,7 @@
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
+from planner.arrays.coded import Coded
 from planner.checking.calls import Options
 from planner.routing import placement
 from planner.running.bounded import Bounded
@@ -41,5 +42,6 @@ def multiply(
     **terms: Any,
 ) -> Any:
     """`grouped_matmul`, for the layers."""
-    dispatcher = dispatcher_for(True, activation, out_dtype, None, "auto", batch_invariant)
+    precision = b.format.precision if isinstance(b, Coded) else None
+    dispatcher = dispatcher_for(True, activation, out_dtype, precision, "auto", batch_invariant)
     return dispatcher.run((a, b, None, terms, 1.0, offsets, None), None, None)

@@ -91,6 +91,8 @@ def _activated(problem: Problem, values: Any, bound: Any, terms: Mapping[str, An
 def _roundoff(problem: Problem, depth: int) -> float:
     """The error before the activation, relative to the sum of the terms' magnitudes, on random data."""
     root = math.sqrt(max(depth, 1))
+    if problem.precision == "fp8":  # a may be rounded to four bits
+        return min(2.0**-3, 2.0**-1 / root)
     if problem.a.dtype in FP8 or problem.precision == "tf32":  # a short sum, or two rounded operands
         return min(2.0**-9, 2.0**-4 / root)
     # Tensor cores truncate the sums of 16-bit products, so those errors keep growing. Others round.

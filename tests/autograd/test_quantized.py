@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import planner
 from planner import Quantized, UnsupportedError
-from tests.contracts.quantized import QuantizedGradientContract, mxfp4, normal
+from tests.contracts.quantized import QuantizedGradientContract, fp8_blocks, mxfp4, normal
 from tests.support.arrays import library_named
 
 
@@ -57,6 +57,21 @@ def test_compiled_whole(dynamic):
         y = run(x, w.values, w.scales, w)
         results.append((y, *torch.autograd.grad(y.sum(), x)))
     torch.testing.assert_close(*results)
+
+
+def test_precision_fp8_is_traced_whole():
+    w = [fp8_blocks((2, 128, 128), seed=seed).on("torch-cpu").mT for seed in range(2)]
+    x, ids, shares = torch.randn(3, 128).bfloat16(), torch.tensor([[0], [1], [1]]), torch.ones(3, 1)
+
+    def layer(x):
+        y = planner.matmul(x, w[0][0], precision="fp8", activation="gelu")
+        return planner.moe(y, *w, ids, shares, activation=None, precision="fp8")
+
+    found = []
+    for function in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        y = function(leaf := x.clone().requires_grad_())
+        found.append((y, *torch.autograd.grad(y.sum(), leaf)))
+    torch.testing.assert_close(*found)
 
 
 def test_fake_tensors_flops_and_autocast():

@@ -1,5 +1,7 @@
 """Block-scaled fp8 in the Hopper kernel, without a GPU: its plans, its launches and its code."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import planner
 from dsl_kernels import jit
 from dsl_kernels.hopper.scaling import Steps
 from dsl_kernels.operands import RARE
+from dsl_kernels.quantized.specs import QuantizeTokens
 from planner import Quantized, Spec
 from tests.backends.test_expanding import launched  # noqa: F401
 from tests.support.arrays import library_named
@@ -98,3 +101,41 @@ def test_a_sum_costs_one_fma_and_scales_are_read_under_a_predicate():
     ptx = jit.ptx(plan_of(CASES[0], CASES[0].configs[0]).candidate.kernels[-1])
     assert (ptx.count("fma.rn.f32"), ptx.count("mul.rn.f32 ")) == (128, 4)
     assert ptx.count("ld.global.u32") == np.ceil(256 / 16) + 1 == ptx.count(" ld.global")
+
+
+def test_precision_fp8_gathers_and_quantises_in_one_pass(launched):  # noqa: F811
+    weights = [fp8(shape, (128, 128), Array).mT for shape in ((8, 1024, 512), (8, 512, 512))]
+    for tokens in (4000, 4000, 4001, 3999):
+        launched.clear()
+        x, slots = Array((tokens, 512)), (Array((tokens, 2), "int32"), Array((tokens, 2), "float32"))
+        planner.moe(x, *weights, *slots, precision="fp8", batch_invariant=True)
+        places = [at for at, each in enumerate(launched) if isinstance(each.kernel.spec, QuantizeTokens)]
+        assert [launched[at].kernel.spec.gathers for at in places] == [True, False]
+        assert launched[places[0]].arguments[0].x == (x.address, 0, 512, 1)
+        for at, w in zip(places, weights, strict=True):
+            rows, (steps, _, a, b, *rest) = launched[at].arguments[0], launched[at + 1].arguments
+            assert (rows.rows, a, b, steps.b[:3]) == (2 * tokens, rows.values, w.values.address, (0, 4, 1))
+            assert rest[-11:-5:3] == [rows.scales, w.scales.address]
+
+
+@pytest.mark.parametrize(
+    "spec", [QuantizeTokens("bfloat16", True, True), QuantizeTokens("float32", False, False, True)], ids=str
+)
+def test_the_pass_predicates_every_access(spec):
+    ptx = jit.ptx(jit.Kernel(spec.entry, spec, "sm_90a"))
+    assert all(before.startswith("@%p") for before in re.findall(r"(\S*)\s(?:ld|st)\.global", ptx))
+    assert "e4m3x2" in ptx and ".ftz" not in ptx
+
+
+def test_precision_fp8_states_its_bound_and_needs_fp8_weights():
+    x = Spec((4096, 512), "bfloat16")
+    plan = planner.plan(
+        x, fp8((4096, 512), (128, 128)).T, precision="fp8", batch_invariant=True, target="h100"
+    )
+    assert "quantises a to float8_e4m3fn" in plan.explain() and "2^-4 of itself" in plan.guarantee.bound
+    for b in (Spec((512, 64), "bfloat16"), fp8((512, 64), (128, 128), dtype="int8")):
+        with pytest.raises(planner.InvalidProblemError, match="needs an fp8 Quantized"):
+            planner.plan(x, b, precision="fp8")
+    ones = np.ones((2, 2, 2), np.float32)
+    with pytest.raises(planner.InvalidProblemError, match="w_in is not quantised"):
+        planner.moe(ones[0], ones, ones, np.zeros((2, 2), int), ones[0], activation=None, precision="fp8")

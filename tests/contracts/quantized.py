@@ -7,6 +7,7 @@ import planner
 from planner import Quantized
 from tests.support.arrays import COLUMNS, ROWS, Guarded, Layout, put
 from tests.support.quantized import E8M0, TYPES, Sample, is_packed, spread, type_named
+from tests.support.scaled import small
 
 SHIFTED, STRIDED = Layout("rows", "shifted"), Layout("columns", "strided")
 BFLOAT16 = type_named("bfloat16")
@@ -34,6 +35,15 @@ def assert_product(found, a, b, dtype="bfloat16"):
 
 def fp8_blocks(shape, **others):
     return Sample.drawn(shape, "float8_e4m3fn", (128, 128), **others)
+
+
+def held_by_fp8(shape, dtype):
+    """Small integers times a power of two for each block of 1 x 128, whose peak is 448 times another."""
+    rng = np.random.default_rng(3)
+    x = rng.integers(-7, 8, shape).astype(np.float64)
+    x[:, ::128], x[0, :128] = 7, 0
+    factors = 2.0 ** rng.integers(-3, 3, (shape[0], -(-shape[1] // 128)))
+    return (x * spread(factors, (1, 128), shape)).astype(type_named(dtype))
 
 
 def mxfp4(shape, **others):
@@ -245,6 +255,36 @@ class QuantizedContract:
             np.abs(found.astype(np.float64) - terms.sum((2, 3))) <= 2**-6 * np.abs(terms).sum((2, 3))
         ).all()
 
+    @pytest.mark.parametrize(
+        ("dtype", "depth", "layout"), [("bfloat16", 400, ROWS), ("float16", 391, COLUMNS)]
+    )
+    def test_precision_fp8_keeps_rows_that_it_can_hold(self, library, dtype, depth, layout):
+        weight, x = small((72, depth), (128, 128)), held_by_fp8((7, depth), dtype)
+        x[5, 200] = np.inf
+        q = weight.on(library).T
+        for rows in (7, 6, 5):  # The last is resized.
+            found = planner.matmul(
+                put(library, x, layout)[:rows], q, out_dtype="float32", precision="fp8", batch_invariant=True
+            )
+            found, is_finite = library.read(found), np.arange(rows) != 5
+            assert_product(found[is_finite], x[:rows][is_finite], weight.elements().T, "float32")
+            assert not np.isfinite(found[~is_finite]).any()
+
+    def test_moe_with_precision_fp8(self, library):
+        w_in, w_out = small((4, 512, 256), (128, 128)), small((4, 256, 256), (128, 128), seed=1)
+        x, ids = held_by_fp8((3, 256), "bfloat16"), np.array([[0, 3], [3, -1], [1, 0]], np.int32)
+        x, shares = x / BFLOAT16.type(16), np.array([[0.5, 0.5], [1, np.nan], [0.25, 0.75]], np.float32)
+        weights, slots = (
+            (w_in.on(library).mT, w_out.on(library).mT),
+            (put(library, ids), put(library, shares)),
+        )
+        found = planner.moe(put(library, x), *weights, *slots, precision="fp8", batch_invariant=True)
+        gate, up = np.split(np.einsum("th,tjih->tji", x.astype(np.float64), w_in.elements()[ids]), 2, -1)
+        hidden = gate / (1 + np.exp(-gate)) * up
+        terms = np.einsum("tj,tji,tjhi->thji", np.nan_to_num(shares), hidden, w_out.elements()[ids])
+        errors = np.abs(library.read(found).astype(np.float64) - terms.sum((2, 3)))
+        assert (errors <= 2**-2 * np.sqrt((terms**2).sum((2, 3)))).all()  # Each term is off by under 2^-4.
+
     @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (0, 8, 8)])
     def test_empty_matrices(self, library, shape):
         q = planner.quantize(put(library, np.zeros(shape, BFLOAT16)), "int4", block=(1, 4))
@@ -282,6 +322,14 @@ class QuantizedGradientContract:
         self.compare(
             library, product, [mxfp4((72, 96))], [normal((5, 96), "bfloat16"), normal((72,), "float32")]
         )
+
+    def test_precision_fp8_leaves_the_gradients_as_they_are(self, library):
+        torch, w = library.xp, small((72, 400), (128, 128)).on(library)
+        x, grad = (put(library, normal(shape, "bfloat16")) for shape in ((7, 400), (7, 72)))
+        x.requires_grad_()
+        y = planner.matmul(x, w.T, out_dtype="float32", precision="fp8", batch_invariant=True)
+        found, expected = torch.autograd.grad(y, x, grad.float())[0], grad.double() @ w.dequantize("float64")
+        assert (found - expected).abs().max() <= 2**-6 * expected.abs().max()
 
     def test_a_quantised_a(self, library):
         self.compare(library, planner.matmul, [mxfp4((72, 96))], [normal((96, 8), "bfloat16")])
