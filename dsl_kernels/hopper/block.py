@@ -141,6 +141,11 @@ class ThreadBlock:
         """The address of an operand's part of a stage."""
         return self.shared + slot * self.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
 
+    @property
+    def panel_bytes(self) -> Int32:
+        """The distance between b's."""
+        return (self.stage_bytes - self.layout.a.bytes) >> (self.layout.b.panels - 1)
+
     def wait_for_stage(self, position: Position) -> None:
         self.stages.wait_full(position)
         if self.spec.gather:

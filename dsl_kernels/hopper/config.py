@@ -25,7 +25,7 @@ _LEAST_STAGES, _ENOUGH_STAGES = 3, 4
 _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
-_MAX_SCALED: Final = 200  # With the scales of its columns.
+_MAX_SCALED: Final = 200  # With its `_held_registers`.
 
 
 @dataclass(frozen=True)
@@ -52,11 +52,12 @@ class ScaledConfig(HopperConfig):
 
     a: Scales | None = None
     b: Scales | None = None
+    widens: bool = False  # b has 16 bits, and a is converted to its type in registers.
 
     entry: ClassVar = "dsl_kernels.hopper.kernel:launch_scaled"
 
     def __str__(self) -> str:
-        return f"{super().__str__()} scaled"
+        return f"{super().__str__()}{' widened' * self.widens} scaled"
 
 
 class Box(NamedTuple):
@@ -91,6 +92,7 @@ class Side(NamedTuple):
     itemsize: int
     step: int = 0  # If not 0, only as many lines are loaded as a tile needs, in whole steps.
     paired: bool = False  # A gate's two places for each of the result's lie side by side.
+    panels: int = 1  # So many such parts, one after the other along k, are as deep as the other operand's.
 
     @property
     def depth(self) -> int:
@@ -125,6 +127,7 @@ class SharedLayout:
         step = 0 if spec.gather else config.narrowing
         a = Side("m", config.m, epilogue.halves_m, config.cluster_n, spec.a.contiguous == "k", a_size)
         b = Side("n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size, step)
+        b = b._replace(panels=b_size // a_size)
         self.a, self.b = (
             side._replace(halves=1, paired=side.halves > 1) if epilogue.interleaved else side
             for side in (a, b)
@@ -133,7 +136,7 @@ class SharedLayout:
         # rows further down. Where two blocks of accumulators make them, each gives one of the eights.
         self.warp_rows, self.lower = (8, MMA_ROWS // 2) if self.a.paired else (16, 8)
         self.rows, self.columns = config.m // epilogue.halves_m, config.n // epilogue.halves_n  # The result's
-        self.stage_bytes = self.a.bytes + self.b.bytes
+        self.stage_bytes = self.a.bytes + self.b.panels * self.b.bytes
         self.terms = [(name, half) for name in spec.lined_up for half in epilogue.halves_of(name)]
 
         self.scales = self._scales(config) if isinstance(config, ScaledConfig) else {}
@@ -181,7 +184,7 @@ class SharedLayout:
 
     def fitted_stages(self, columns: int) -> tuple[int, int]:
         """The bytes of a stage for a block's tile of this width, and how many the stages' room then holds."""
-        stage_bytes = self.a.bytes + columns * LINE_BYTES
+        stage_bytes = self.a.bytes + self.b.panels * columns * LINE_BYTES
         return stage_bytes, min(self.buffers_start // stage_bytes, MAX_STAGES)
 
     def _out_box(self, spec: GemmSpec) -> Box:
@@ -268,13 +271,19 @@ def refusal(spec: GemmSpec) -> str | None:
             return "the tile is not made of whole swizzle patterns"
     if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form not in ("dense", "ragged_n")):
         return "scales are for fp8 that is not gathered, in dense products or ragged columns"
-    if (b := layout.scales.get("b")) and blocks * config.n // 2 + b.end // (
-        4 if b.span == 1 else 1
-    ) > _MAX_SCALED:
+    if layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
+        return "only scaled fp8 is widened, beside a b that is contiguous along k"
+    if blocks * config.n // 2 + _held_registers(layout) > _MAX_SCALED:
         return "the accumulators and scales do not fit in registers"
     if spec.gather and (spec.form != "ragged_n" or layout.b.peers > 1 or not layout.b.k_major):
         return "gathered rows must be ragged and contiguous, and cannot be multicast"
     return None
+
+
+def _held_registers(layout: SharedLayout) -> int:
+    """What a thread holds during a stage's wgmmas, besides sums: its columns' scales, and a widened a."""
+    b = layout.scales.get("b")
+    return (b.end // (4 if b.span == 1 else 1) if b else 0) + (layout.b.panels > 1) * MMA_ROWS // 2
 
 
 def _can_fit(spec: GemmSpec) -> bool:

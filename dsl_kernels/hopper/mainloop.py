@@ -8,7 +8,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.elements import FP8
 from dsl_kernels.epilogue.numbers import NUMBER
-from dsl_kernels.hopper import wgmma
+from dsl_kernels.hopper import wgmma, widening
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
 from dsl_kernels.hopper.pipeline import Position, first_position
@@ -163,6 +163,8 @@ class Mainloop:
         return added
 
     def _start_partial(self, count: int, line: int, slot: Int32) -> list[Any]:
+        if self.block.layout.b.panels > 1:
+            return widening.start_product(self.block, slot, self.first_line, line, count)
         wgmma.begin()
         partial = self._multiply([ptx.undefined(Float32) for _ in range(count)], line, slot, Boolean(False))
         wgmma.commit()

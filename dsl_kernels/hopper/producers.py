@@ -124,7 +124,7 @@ class LoadWarp(_StageFiller):
     def _early_stages(self, tile: Tile) -> Int32:
         """None, but for the first of the clusters that need these weights."""
         block = self.block
-        columns = (block.stage_bytes - block.layout.a.bytes) // LINE_BYTES
+        columns = block.panel_bytes // LINE_BYTES
         first = (
             tile.col <= block.rank_n * columns
             if block.spec.swapped
@@ -135,9 +135,11 @@ class LoadWarp(_StageFiller):
 
     def _load(self, operands: list[Any], slot: Int32, k: Int32) -> None:
         barrier = self.block.stages.full(slot)
-        arrive_expecting(barrier, sum(operand.bytes for operand in operands))
+        arrive_expecting(barrier, sum(operand.bytes * operand.side.panels for operand in operands))
         for operand in operands:
-            operand.load(self.block.stage(slot, operand.side), k, barrier)
+            start, depth = self.block.stage(slot, operand.side), operand.side.depth
+            for panel in range(operand.side.panels):
+                operand.load(start + panel * self.block.panel_bytes, k + panel * depth, barrier)
 
 
 class GatherWarp(_StageFiller):

@@ -56,7 +56,7 @@ def test_a_plan_says_what_it_expands_and_what_that_costs():
     assert f"expands b to bfloat16 ({2 * 1024 * 4096} bytes) in each call" in plan.explain()
     assert plan.workspace_size >= 2 * 1024 * 4096 and "expanding" not in plan.guarantee.bound
 
-    rounded = Quantized(Spec((4096, 1024), "float8_e4m3fn"), Spec((32, 8), "float32"), block=(128, 128))
+    rounded = Quantized(Spec((4096, 1024), "float8_e4m3fn"), Spec((64, 16), "float32"), block=(64, 64))
     assert "plus (2^-8 + 2^-21) (|A||B|)" in planner.plan(x, rounded, target="h100").guarantee.bound
     assert planner.plan(Spec((64, 4096), "float16"), rounded, target="h100").guarantee.multiply == "tf32"
     assert "plus 2^-21 (|A||B|)" in planner.plan(x, rounded, backend="host").guarantee.bound

@@ -9,12 +9,12 @@ import planner
 from dsl_kernels import jit
 from dsl_kernels.hopper.scaling import Steps
 from dsl_kernels.operands import RARE
-from dsl_kernels.quantized.specs import QuantizeTokens
+from dsl_kernels.quantized.specs import Expand, QuantizeTokens
 from planner import Quantized, Spec
 from tests.backends.test_expanding import launched  # noqa: F401
 from tests.support.arrays import library_named
 from tests.support.pretended_gpu import Array
-from tests.support.scaled import CASES
+from tests.support.scaled import CASES, WIDENED
 
 pytest.importorskip("cutlass")
 
@@ -29,7 +29,7 @@ def plan_of(case, config, **where):
     return case.plan(library_named("numpy"), config, out, target="h100", **where)[0]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES + WIDENED, ids=str)
 def test_the_cases_hold_on_the_host_and_name_one_kernel(case):
     case.check(library_named("numpy"), backend="host")
     assert len({plan_of(case, config).candidate.detail.spec for config in case.configs}) == 1
@@ -139,3 +139,22 @@ def test_precision_fp8_states_its_bound_and_needs_fp8_weights():
     ones = np.ones((2, 2, 2), np.float32)
     with pytest.raises(planner.InvalidProblemError, match="w_in is not quantised"):
         planner.moe(ones[0], ones, ones, np.zeros((2, 2), int), ones[0], activation=None, precision="fp8")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("options", [{}, {"batch_invariant": True}])
+def test_decoding_expands_no_expert(launched, dtype, options):  # noqa: F811
+    weights = [fp8(shape, (128, 128), Array).mT for shape in ((64, 1024, 2048), (64, 2048, 512))]
+    for tokens in (1, 64):
+        launched.clear()
+        slots = Array((tokens, 8), "int32"), Array((tokens, 8), "float32")
+        planner.moe(Array((tokens, 2048), dtype), *weights, *slots, **options)
+        specs = [each.kernel.spec for each in launched]
+        assert [spec.config.widens for spec in specs if hasattr(spec, "config")] == [True, True]
+        assert not any(isinstance(spec, Expand) for spec in specs)
+
+
+def test_widened_weights_reach_wgmma_through_registers():
+    plan = plan_of(WIDENED[1], WIDENED[1].configs[0])
+    assert "2^-6" not in plan.guarantee.bound
+    assert re.search(r"m64n32k16.f32.bf16.bf16 {[^}]*}, {", jit.ptx(plan.candidate.kernels[-1]))

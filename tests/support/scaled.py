@@ -20,11 +20,22 @@ def small(shape, block, scale_dtype="float32", dtype="float8_e4m3fn", seed=0):
     return sample
 
 
+class _Plain:
+    def __init__(self, shape, dtype):
+        self.array = np.random.default_rng(1).standard_normal(shape).astype(type_named(dtype))
+
+    def elements(self):
+        return self.array.astype(np.float64)
+
+    def on(self, library, *_):
+        return put(library, self.array)
+
+
 @dataclass
 class Case:
     configs: tuple  # They share one kernel.
-    x: tuple  # The arguments of `small`, for (M, K)
-    w: tuple  # and (N, K).
+    x: tuple  # The arguments of `small`, for (M, K), or a shape and a 16-bit type;
+    w: tuple  # and those for (N, K).
     out: str = "bfloat16"
     scale_layout: object = ROWS
     has_bias: bool = False
@@ -38,6 +49,8 @@ class Case:
         return self.configs[0]
 
     def samples(self):
+        if isinstance(self.x[1], str):  # With every finite code, as these sums keep 24 bits.
+            return _Plain(*self.x), Sample.drawn(self.w[0], "float8_e4m3fn", *self.w[1:], size=4)
         return small(*self.x, seed=1), small(*self.w, seed=2)
 
     def bias(self):
@@ -53,7 +66,7 @@ class Case:
             sums, sizes = (
                 each[owners.clip(0, len(w) - 1), np.arange(len(x))] * is_owned for each in (sums, sizes)
             )
-        sums, errors = sums + (self.bias() if self.has_bias else 0), 2**-19 * (sizes + self.has_bias)
+        sums, errors = sums + (self.bias() if self.has_bias else 0), 2**-18 * (sizes + self.has_bias)
         if gate := self.options.get("activation"):
             half = sums.shape[-1] // 2
             g, u = (
@@ -65,7 +78,7 @@ class Case:
                 sums[g] * sums[u],
                 2 * (abs(sums[g]) * errors[u] + (abs(sums[u]) + errors[u]) * errors[g]),
             )
-        return sums, errors + abs(sums) * (2**-8 if self.out == "bfloat16" else 2**-23)
+        return sums, errors + abs(sums) * {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-23}[self.out]
 
     def plan(self, library, config, out, backend="cutlass", **where):
         """With its arguments."""
@@ -86,8 +99,8 @@ class Case:
             assert not out.stray_bytes(writable=True).size
 
 
-def _fitted(kernel, *cuts):
-    return tuple(f"{kernel} narrowing 8 scaled swapped pieces {cut}" for cut in cuts)
+def _fitted(kernel, *cuts, how="scaled"):
+    return tuple(f"{kernel} narrowing 8 {how} swapped pieces {cut}" for cut in cuts)
 
 
 TOKENS, WEIGHTS = (1, 128), (128, 128)
@@ -124,5 +137,20 @@ CASES = [
         ((433, 1152), TOKENS),
         ((5, 2 * 200, 1152), WEIGHTS),
         options={"activation": PAIRS},
+    ),
+]
+WIDENED = [
+    Case(
+        _fitted("128x160 cooperative", "2", "2 cluster-k 3", how="widened scaled"),
+        ((170, 2864), "float16"),
+        ((576, 2864), WEIGHTS, "bfloat16"),
+        "float16",
+        has_bias=True,
+    ),
+    Case(
+        ("256x32 cooperative narrowing 16 widened scaled swapped",),
+        ((433, 1152), "bfloat16"),
+        ((5, 2 * 256, 1152), WEIGHTS),
+        options={"activation": HALVES},
     ),
 ]

@@ -88,13 +88,15 @@ def fitted_with_label(words: str, problem: Problem, kernels: Iterable[Choice]) -
     if (label := _LABEL.fullmatch(words)) and label["pieces"]:
         cut = int(label["splits"] or 1), int(label["pieces"]), label["how"] == "cluster-k"
         if cut[0] == 1 or can_split(problem):
-            yield from (Choice(HOPPER, k.config, k.swapped, *cut) for k in kernels if str(k) == label["tile"])
+            yield from (
+                Choice(k.family, k.config, k.swapped, *cut) for k in kernels if str(k) == label["tile"]
+            )
 
 
 def is_on_the_menu(words: str) -> bool:
     """Whether some problem has a choice that reads like this."""
     configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs()
-    configs |= {k.config for k in (*KERNELS, *scaled_menu.FIXED, *scaled_menu.FITTED, *scaled_menu.RAGGED)}
+    configs |= {k.config for k in (*KERNELS, *scaled_menu.EVERY_TILE)}
     label = _LABEL.fullmatch(words)
     return label is not None and label["tile"].removesuffix(" swapped") in map(str, configs)
 

@@ -77,7 +77,9 @@ def fitted_choices(
     """All that are legal, the fastest first. Each is made only when it is asked for."""
     if not count_slots(device.sms, MOST_IN_A_CLUSTER - 2):
         return
-    kernels, t, way = _table(kind_of(problem, HOPPER, True), kind_of(problem, HOPPER, False), may_split, menu)
+    kernels, t, way = _table(
+        kind_of(problem, menu[0].family, True), kind_of(problem, menu[0].family, False), may_split, menu
+    )
     if not kernels:
         return
     (m, n), cluster = sides_of(problem, t.swapped), t.cluster_m * t.cluster_n
@@ -97,7 +99,7 @@ def fitted_choices(
     for place in np.argsort(np.where(is_legal, times, np.inf), kind="stable")[: is_legal.sum()].tolist():
         kernel, teams = kernels[place], int(way.teams[place])
         cut = int(teams * streamed[place]), int(pieces[place]), teams > 1
-        if (choice := Choice(HOPPER, kernel.config, kernel.swapped, *cut)) not in seen:
+        if (choice := Choice(kernel.family, kernel.config, kernel.swapped, *cut)) not in seen:
             seen.add(choice)
             yield choice
 

@@ -48,7 +48,7 @@ class Hopper(Family):
 
     def operand(self, stacks: tuple[Stack, ...], ragged: str | None, may_copy: bool) -> Array:
         stack = stacks[0]
-        allowed = kernel.contiguous_axes(stack.dtype, stack.axes.replace("k", ""), ragged)
+        allowed = self.contiguous_axes(stack, ragged)
         spec = common_spec(stacks, allowed)
         if may_copy and not spec.aligned:
             for axis in sorted(allowed, key=lambda axis: axis != spec.contiguous):
@@ -57,6 +57,9 @@ class Hopper(Family):
                 if (copy_spec := common_spec([copy], [axis])).aligned:
                     return copy, copy_spec, pack
         return stack, spec, None
+
+    def contiguous_axes(self, stack: Stack, ragged: str | None) -> list[str]:
+        return kernel.contiguous_axes(stack.dtype, stack.axes.replace("k", ""), ragged)
 
     def accumulator(self, problem: Problem) -> str:
         return problem.accumulator

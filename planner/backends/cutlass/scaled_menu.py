@@ -3,45 +3,89 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, Final
+from itertools import chain
+from typing import Any, Final, NamedTuple
 
-from dsl_kernels.elements import FP8
+from dsl_kernels.elements import FP8, HALF
 from dsl_kernels.hopper.config import ScaledConfig
 from dsl_kernels.hopper.scaling import BLOCK, Scales, ScaleSteps, Steps
 from dsl_kernels.operands import ARRAYS_OF
 from dsl_kernels.quantized.formats import WHOLE
-from planner.backends.cutlass.hopper import HOPPER
-from planner.backends.cutlass.routes import Choice
+from planner.backends.cost import Piece
+from planner.backends.cutlass.hopper import Hopper
+from planner.backends.cutlass.orientation import Stack
+from planner.backends.cutlass.routes import Choice, Route
 from planner.model.devices import Device
 from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
 
 
+class _Scaling(Hopper):
+    def contiguous_axes(self, stack: Stack, ragged: str | None) -> list[str]:
+        return ["k"]
+
+    def piece(self, problem: Problem, device: Device, route: Route) -> Piece:
+        """A stage is as deep as the weights make it, so one that widens is priced as fp8 here."""
+        return super().piece(replace(problem, a=replace(problem.a, dtype=problem.b.dtype)), device, route)
+
+
+_FAMILY: Final = _Scaling()
+
+
+class Menu(NamedTuple):
+    fixed: tuple[Choice, ...]
+    fitted: tuple[Choice, ...]
+    ragged: tuple[Choice, ...]
+
+
 def _tile(*sides: Any, swapped: bool = False, **options: Any) -> Choice:
-    return Choice(HOPPER, ScaledConfig(*sides, **options), swapped)
+    return Choice(_FAMILY, ScaledConfig(*sides, **options), swapped)
+
+
+def _widening(*tiles: Any) -> tuple[Choice, ...]:
+    return tuple(replace(tile, config=replace(tile.config, widens=True)) for tile in tiles)
 
 
 _swapped = partial(_tile, swapped=True)
 
 # A thread holds two rows and a quarter of the columns, so scales cost least where they change along m: the
 # tokens lie there. Swapped, a thread keeps the tokens' scales in registers, which limits a tile's width.
-FIXED: Final = (
-    _tile(256, 128, 1, 2),
-    _tile(128, 192, 2),
-    _tile(128, 128),
-    _tile(64, 64, pingpong=True),
+_OF_FP8: Final = Menu(
+    (_tile(256, 128, 1, 2), _tile(128, 192, 2), _tile(128, 128), _tile(64, 64, pingpong=True)),
+    (
+        _swapped(128, 160, narrowing=8),
+        _swapped(128, 160, 1, 2, narrowing=8),
+        _swapped(256, 112, narrowing=8),
+        _swapped(256, 112, 1, 2, narrowing=8),
+    ),
+    (
+        _tile(256, 112, 1, 2, narrowing=16, dynamic=True),
+        _tile(256, 112, narrowing=16),
+        _tile(128, 160, 2, narrowing=16, dynamic=True),
+        _tile(128, 32, narrowing=16, pingpong=True),
+    ),
 )
-FITTED: Final = (
-    _swapped(128, 160, narrowing=8),
-    _swapped(128, 160, 1, 2, narrowing=8),
-    _swapped(256, 112, narrowing=8),
-    _swapped(256, 112, 1, 2, narrowing=8),
+# Only the kernel's a can come from registers, so the weights lie there. They take what those scales would.
+_WIDENING: Final = Menu(
+    _widening(_swapped(128, 32, pingpong=True)),
+    _widening(_swapped(128, 160, narrowing=8), _swapped(256, 96, narrowing=8)),
+    _widening(
+        _tile(256, 96, narrowing=16),
+        _tile(128, 160, 2, narrowing=16, dynamic=True),
+        _tile(256, 32, narrowing=16),
+        _tile(128, 32, narrowing=16),
+    ),
 )
-RAGGED: Final = (
-    _tile(256, 112, 1, 2, narrowing=16, dynamic=True),
-    _tile(256, 112, narrowing=16),
-    _tile(128, 160, 2, narrowing=16, dynamic=True),
-    _tile(128, 32, narrowing=16, pingpong=True),
-)
+EVERY_TILE: Final = tuple(chain(*_OF_FP8, *_WIDENING))
+
+
+def widens(problem: Problem) -> bool:
+    return problem.format_of("a") is None and problem.a.dtype in HALF
+
+
+def menu_for(problem: Problem) -> Menu:
+    return Menu(
+        *(tuple(_with_scales(tiles, problem)) for tiles in (_WIDENING if widens(problem) else _OF_FP8))
+    )
 
 
 def has_label(config: str) -> bool:
@@ -50,14 +94,16 @@ def has_label(config: str) -> bool:
 
 def is_scalable(problem: Problem, device: Device) -> bool:
     """No number of rows enters here."""
-    has_form = problem.form in (Form.DENSE, Form.RAGGED_ROWS, Form.RAGGED_COLUMNS) and not problem["index"]
+    has_form = problem.form in (Form.DENSE, Form.RAGGED_ROWS, Form.RAGGED_COLUMNS)
     is_served = device.capability == (9, 0) and has_form and problem.k > 0 and bool(problem.formats)
     return is_served and all(_is_scalable(problem, name) for name in "ab")
 
 
 def _is_scalable(problem: Problem, name: str) -> bool:
     if (format := problem.format_of(name)) is None:
-        return problem[name].dtype in FP8
+        return problem[name].dtype in FP8 or (
+            name == "a" and widens(problem) and problem.form is not Form.RAGGED_COLUMNS
+        )
     scales, *others = (problem[part] for part in ARRAYS_OF[name][1:])
     lines, terms = _block(problem, name)
     return (
@@ -87,7 +133,7 @@ def unscaled(problem: Problem) -> Problem:
     return problem.with_operands(problem.present | values, formats=(), rare=())
 
 
-def with_scales(menu: tuple[Choice, ...], problem: Problem) -> Iterator[Choice]:
+def _with_scales(menu: tuple[Choice, ...], problem: Problem) -> Iterator[Choice]:
     a, b = (_scales(problem, name) for name in "ab")
     for choice in menu:
         swapped, config = choice.swapped or problem.form is Form.RAGGED_ROWS, choice.config

@@ -3,12 +3,14 @@
 import pytest
 
 from tests.support.arrays import library_named
-from tests.support.scaled import CASES
+from tests.support.scaled import CASES, WIDENED
 
 pytestmark = pytest.mark.gpu
+# The others differ only in which scale meets which sum, which is tested without a GPU.
+CHOSEN = [CASES[0], CASES[3], CASES[5], *WIDENED]
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CHOSEN, ids=str)
 def test_each_kind_of_tile(case):
     case.check(library_named("torch"))
     if not any("cluster-k" in config for config in case.configs):  # With many tiles for each block.
@@ -19,5 +21,5 @@ def test_scales_that_end_at_the_edge_of_mapped_memory():
     from tests.support.edge import EdgeCuPy
 
     with EdgeCuPy() as library:
-        for case in CASES:
+        for case in CHOSEN:
             case.check(library)
