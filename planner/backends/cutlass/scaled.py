@@ -63,8 +63,9 @@ class ScaledBackend(CutlassBackend):
         )
 
     def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
-        offered = self._own if menu.has_label(config) else self.estimate
-        found = [each for each in offered(problem, device) if each.config == config]
+        if not menu.has_label(config):
+            return _EXPANDING.labelled(config, problem, device)
+        found = [each for each in self._own(problem, device) if each.config == config]
         if found or problem.form is not Form.DENSE:
             return found
         kernels = [each for product in _products(problem, device) for each in menu.menu_for(product).fitted]
