@@ -71,6 +71,14 @@ def test_other_formats_are_expanded(w):
     assert not any("scaled" in each.config for each in plan.candidates)
 
 
+@pytest.mark.parametrize("plain", "ab")
+def test_bytes_that_hold_fp8_meet_a_plain_operand_at_any_rows(plain):
+    a, b = Spec((61, 512), "float8_e5m2"), Spec((512, 256), "float8_e4m3fn", (1, 512))
+    operands = (a, fp8((256, 512), (128, 128)).T) if plain == "a" else (fp8((61, 512), (1, 128)), b)
+    candidate = planner.plan(*operands, target="h100").candidate
+    assert "scaled" in candidate.config and jit.ptx(candidate.kernels[-1]).count("mul.rn.f32 ") == 0
+
+
 def test_one_order_of_sum_serves_a_batch_invariant_product():
     for rows in (1, 70, 5000):
         x, w = fp8((rows, 8192), (1, 128)), fp8((512, 8192), (128, 128)).T

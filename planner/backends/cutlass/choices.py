@@ -9,7 +9,7 @@ from itertools import chain, islice
 from math import ceil, isqrt
 from typing import Final
 
-from dsl_kernels.elements import BYTE_INTEGERS, COMPLEX, HALF, exact_integer_depth
+from dsl_kernels.elements import COMPLEX, HALF, exact_integer_depth
 from dsl_kernels.hopper.config import LINE_BYTES
 from planner.backends.cutlass import scaled_menu
 from planner.backends.cutlass.fitted_menu import KERNELS, fitted_choices
@@ -139,7 +139,7 @@ def has_split_form(problem: Problem) -> bool:
 
 def least_splits(problem: Problem) -> int:
     """The parts that an integer sum needs, so that none can overflow int32."""
-    if problem.a.dtype not in BYTE_INTEGERS or problem.k <= (
+    if problem.accumulator != "int32" or problem.k <= (
         depth := exact_integer_depth(problem.a.dtype, problem.b.dtype)
     ):
         return 1
