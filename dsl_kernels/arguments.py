@@ -50,7 +50,7 @@ def arguments_of(
     epilogue: EpilogueSpec, geometry: Geometry, flat: tuple[Any, ...], read: set[str]
 ) -> Arguments:
     """`read` names the operands that are used besides the epilogue's."""
-    used = {"out", *read, *dict(epilogue.terms), *["bias"] * epilogue.modular}
+    used = {"out", *read, *dict(epilogue.terms), *epilogue.written, *["bias"] * epilogue.modular}
     unused = dict.fromkeys(name for name in OPERANDS if name not in used)
     geometry = geometry._replace(strides=geometry.strides._replace(**unused | {"index": None}))
     geometry = geometry._replace(fit=None)  # type: ignore[arg-type]

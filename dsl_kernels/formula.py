@@ -5,12 +5,13 @@ source text. An activation is None, a name, or the text of a traced `Expression`
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import pi, sqrt
 from typing import Any, Final
 
 from dsl_kernels.expressions.expression import Arithmetic, Expression
 from dsl_kernels.expressions.slopes import derivative
-from dsl_kernels.expressions.symbols import Symbol, trace
+from dsl_kernels.expressions.symbols import Symbol, Tape, trace
 from dsl_kernels.operands import ADDENDS, FACTORS, ROW
 
 GATE_LAYOUTS: Final = ("halves", "interleaved")
@@ -53,6 +54,32 @@ SELECTING: Final = tuple(name for name, expression in ACTIVATIONS.items() if exp
 def activation_for(expression: Expression) -> str | None:
     """One that has a name goes by it, and so shares its kernels and its tuning."""
     return next((name for name in (None, *_NAMED) if ACTIVATIONS[name] == expression), expression.text)
+
+
+_KEPT: Final = {None: ("kept",), "halves": ("kept_gate", "kept_up"), "interleaved": ("kept_even", "kept_odd")}
+
+
+@lru_cache(maxsize=256)
+def backward_of(activation: str | None) -> str:
+    """The epilogue of a product y that is the gradient of row_scale * activation(kept).
+
+    Its results are that scaled activation, the gradient of each half of `kept`, and each element's share of
+    row_scale's gradient. It takes row_scale as an input, which therefore does not scale y.
+    """
+    forward, tape = ACTIVATIONS[activation], Tape()
+    kept, extras = _KEPT[forward.gate], forward.inputs[forward.halves :]
+    y, scale = Symbol(tape, "y"), Symbol(tape, "row_scale")
+    value, *slopes = derivative(forward, tuple(range(forward.halves))).walk(
+        [Symbol(tape, name) for name in (*kept, *extras)], lambda name, x, *rest: x.apply(name, *rest), y.lift
+    )
+    results = scale * value, *(scale * y * slope for slope in slopes), y * value
+    return tape.expression(None, ("y", *extras, "row_scale", *kept), [each.token for each in results]).text
+
+
+def wide_gate(activation: str | None) -> str | None:
+    """The layout of the gate that this activation is, or is the `backward_of`."""
+    expression = ACTIVATIONS[activation]
+    return next((gate for gate, names in _KEPT.items() if names[0] in expression.inputs), expression.gate)
 
 
 # torch.compile traces the next three, so they parse nothing.

@@ -17,7 +17,7 @@ class Row(NamedTuple):
     axes: str  # Those of the product, among m, n and k, along which it varies.
     # Its place in the formula, which decides its gradient. A number may stand for a factor, beta
     # or an extra.
-    role: Literal["matrix", "result", "factor", "addend", "beta", "index", "extra", "part"]
+    role: Literal["matrix", "result", "factor", "addend", "beta", "index", "extra", "part", "training"]
     dtypes: Callable[[str], frozenset[str]]  # Those that it may have, given the type of a.
     takes_beta: bool = False
     stacks_when_ragged: bool = False  # It may have a group axis even if its own axis is the ragged one.
@@ -58,9 +58,19 @@ _USUAL: Final = (
     Row("alpha", "n", "factor", _scaling, stacks_when_ragged=True),
     Row("row_scale", "m", "factor", _scaling),
     Row("beta", "", "beta", _scaling),  # In place of the number, where the device holds it.
-    Row("index", "m", "index", _only("int32")),  # For layers: row t is a[index[t]], which is not checked.
+    # For layers: place t along a's ragged axis is the array's place index[t], which is not checked.
+    Row("index", "m", "index", _only("int32")),
     *(Row(name, "mn", "extra", _real) for name in EXTRAS),
+    # For layers too, which see to it that the results overlap nothing, except that `wide_out` may be `kept`.
+    # The first two have the shape of an activation's input: see `formula.backward_of`.
+    Row("kept", "mn", "training", _real),
+    Row("wide_out", "mn", "training", _real),  # That input, or with `kept` its gradient.
+    Row("dots", "mn", "training", _only("float32")),  # The last result, summed over each DOT_COLUMNS.
 )
+DOT_COLUMNS: Final = 64
+WIDE: Final = ("kept", "wide_out")
+FURTHER_RESULTS: Final = ("wide_out", "dots")
+FOR_LAYERS: Final = frozenset({"index", *WIDE, *FURTHER_RESULTS})
 
 OPERANDS: Final = tuple(row.name for row in _USUAL)  # In the order in which their addresses are passed.
 

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Annotated, Any, ClassVar, Final, Literal, NamedTuple
 
 from dsl_kernels.elements import INTEGER_RANGE
-from dsl_kernels.formula import count_extras, gate_of
-from dsl_kernels.operands import EXTRAS, ROW, SLOT, SLOTS, per_operand
+from dsl_kernels.formula import count_extras, gate_of, wide_gate
+from dsl_kernels.operands import EXTRAS, ROW, SLOT, SLOTS, WIDE, per_operand
 
 Form = Literal["dense", "ragged_m", "ragged_n", "ragged_k", "list"]
 
@@ -30,6 +30,7 @@ class EpilogueSpec:
     vectors: tuple[
         tuple[str, str], ...
     ] = ()  # The extras that vary along one axis, with the caller's m or n.
+    written: tuple[str, ...] = ()  # Which of FURTHER_RESULTS it has. `wide_out` has the type of `out`.
 
     @cached_property
     def gated(self) -> bool:
@@ -51,7 +52,13 @@ class EpilogueSpec:
 
     def halves_of(self, name: str) -> range:
         """Those of a gate that each have their own element of a term. An extra belongs to the first."""
+        if name in WIDE:
+            return range(2 if wide_gate(self.activation) else 1)
         return range(2 if self.gated and name not in EXTRAS else 1)
+
+    def is_in_pairs(self, name: str) -> bool:
+        """Whether a term or result has two neighbouring elements for each of `out`."""
+        return len(self.halves_of(name)) > 1 and wide_gate(self.activation) == "interleaved"
 
     @property
     def halves_m(self) -> int:
@@ -119,7 +126,7 @@ class GemmSpec:
     form: Form = "dense"
     tf32: bool = False  # float32 operands: round them to tf32. Otherwise they are widened to float64.
     wide_offsets: bool = False  # Boundaries are int64 and not int32.
-    gather: bool = False  # Column t of b is column `index[t]` of the array given.
+    gather: bool = False  # Along the ragged axis, place t of b is place `index[t]` of the array given.
     swapped: bool = False  # The addresses of a and b arrive exchanged, in the caller's own order.
     limited: bool = False  # Some SMs are to stay free, so the portable kernel overlaps no other kernel.
     short: bool = False  # It takes no address after the last that it uses, as each costs 30 ns of host time.
@@ -129,7 +136,7 @@ class GemmSpec:
     def slots(self) -> int:
         """The addresses that it takes."""
         epilogue = self.epilogue
-        used = "out", *dict(epilogue.terms), *epilogue.extras, *["index"] * self.gather
+        used = "out", *dict(epilogue.terms), *epilogue.extras, *epilogue.written, *["index"] * self.gather
         return 1 + max(map(SLOT.__getitem__, used)) if self.short else SLOTS
 
     @property

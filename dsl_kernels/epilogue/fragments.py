@@ -52,7 +52,7 @@ class FragmentEpilogue:
         self.formula = Formula(spec, group)
         self.row_offsets = row_offsets
         self.columns = columns
-        self.halves = range(2 if spec.gated else 1)
+        self.halves = spec.halves_of("kept")
         self.lane = cute.arch.lane_idx()
         self.lane_col = (self.lane & 3) * 2
         self.row, self.col = row + (self.lane >> 2), col + self.lane_col
@@ -73,7 +73,8 @@ class FragmentEpilogue:
     def results(self, accumulators: Accumulators, i: int, blocks: range, loaded: Any = ()) -> list[list[Any]]:
         """The lane's four unrounded results for each of these column blocks of row block i.
 
-        `loaded` has the fours of bits for the same blocks, by term and half.
+        `loaded` has the fours of bits for the same blocks, by term and half. With further results, each of
+        the four is a list: see `Formula.all_results`.
         """
         places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in self.places] for j in blocks}
         bits = {
@@ -98,9 +99,10 @@ class FragmentEpilogue:
             return found
 
         sums = {j: halves_of(self.spec, accumulators, i, j) for j in blocks}
+        evaluate = self.formula.all_results if self.spec.written else self.formula.result
         results = [
             [
-                self.formula.result(
+                evaluate(
                     [four[e] for four in sums[j]],
                     [terms(half, r, c) for half in self.halves],
                 )

@@ -8,7 +8,7 @@ from cutlass import Boolean, Float64, Int32, Int64, Uint32
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
 from dsl_kernels.epilogue import arithmetic, numbers
-from dsl_kernels.formula import activate, before_activation
+from dsl_kernels.formula import ACTIVATIONS, activate, before_activation
 from dsl_kernels.operands import FACTORS, ROW
 from dsl_kernels.spec import EpilogueSpec
 
@@ -91,6 +91,18 @@ class Formula:
         halves = [before_activation(arithmetic, *pair, *scalars) for pair in pairs]
         extras = [(self.numbers | terms[0])[name] for name in self.spec.extras]
         return activate(arithmetic, self.spec.activation, halves + extras)
+
+    def all_results(self, accumulators: Sequence[Any], terms: Sequence[dict[str, Any]]) -> list[Any]:
+        """That of `out`, then each half's of `wide_out`, and then any share of a dot."""
+        extras = [(self.numbers | terms[0])[name] for name in self.spec.extras]
+        if "kept" in self.arrays:
+            others = {name: value for name, value in terms[0].items() if name != "row_scale"}
+            y = before_activation(arithmetic, accumulators[0], others, self.alpha, self.beta)
+            inputs = [y, *extras, terms[0]["row_scale"], *(half["kept"] for half in terms)]
+            return ACTIVATIONS[self.spec.activation].evaluate(arithmetic, inputs)
+        pairs = zip(accumulators, terms, strict=True)
+        halves = [before_activation(arithmetic, *pair, self.alpha, self.beta) for pair in pairs]
+        return [activate(arithmetic, self.spec.activation, halves + extras), *halves]
 
     def report_overflow(self, results: Sequence[Any], inside: Sequence[Boolean]) -> None:
         """If any of those that are inside the result is NaN, or rounds past int32."""

@@ -43,7 +43,7 @@ class Expression(NamedTuple):
 
     @property
     def extras(self) -> int:
-        return len(self.inputs) - self.halves
+        return sum(name.startswith("extra") for name in self.inputs)
 
     @property
     def selects(self) -> bool:

@@ -7,7 +7,8 @@ from cutlass import Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.epilogue import numbers
-from dsl_kernels.hopper.config import SharedLayout
+from dsl_kernels.hopper.config import MMA_ROWS, SharedLayout
+from dsl_kernels.spec import EpilogueSpec
 
 
 class SharedBox:
@@ -18,6 +19,7 @@ class SharedBox:
         self.box = box = layout.out_box
         self.row, self.lower = warp * layout.warp_rows, layout.lower
         self.warp = warp
+        self.buffer_bytes = layout.buffer_bytes
         self.transposed = box.inner_axis == "m"
         self.columns = box.outer if self.transposed else box.inner
         self._matrices = f"sync.aligned.m8n8.x4{'.trans' * self.transposed}.shared.b16"
@@ -54,6 +56,18 @@ class SharedBox:
             bits = [(word >> shift) & (256**size - 1) for word in bits for shift in (0, 8 * size)]
         return [bits[start : start + 4] for start in range(0, len(bits), 4)]
 
+    def write_pairs(self, shared: Int32, dtype: str, *halves: list[list[Any]]) -> None:
+        """An interleaved gate's 16-bit halves, which fill this buffer and the next."""
+        values = ([value for four in half for value in four] for half in halves)
+        for place, *pair in zip(self._paired_places(), *values, strict=True):
+            ptx.asm("st.shared.b32 [$0], $1;", inputs=[shared + place, numbers.encode_pair(dtype, *pair)])
+
+    def read_pairs(self, shared: Int32) -> list[list[list[Any]]]:
+        """The bits of each half."""
+        words = [ptx.load_shared_bits(4, shared + place) for place in self._paired_places()]
+        fours = [words[start : start + 4] for start in range(0, len(words), 4)]
+        return [[[(word >> shift) & 0xFFFF for word in four] for four in fours] for shift in (0, 16)]
+
     def swizzled(self, line: Int32, byte: Int32) -> Int32:
         """Where TMA expects this byte of this line. The pattern repeats every eight lines."""
         offset = line * self.box.line_bytes + byte
@@ -76,3 +90,23 @@ class SharedBox:
         for j in range(self.columns // 8):
             for row in (0, self.lower):
                 yield (first ^ (j * 8 * size)) + row * self.box.line_bytes
+
+    def _paired_places(self) -> Iterator[Int32]:
+        """In two transposed boxes, each with the pairs of 32 rows."""
+        lane = cute.arch.lane_idx()
+        rows = [self.row + (lane >> 2) + down for down in (0, self.lower)]
+        firsts = [
+            (row >> 5) * self.buffer_bytes + self.swizzled((lane & 3) * 2 + across, (row & 31) * 4)
+            for row in rows
+            for across in (0, 1)
+        ]
+        for j in range(self.columns // 8):
+            for first in firsts:
+                yield first + j * 8 * self.box.line_bytes
+
+
+def start_of_half(epilogue: EpilogueSpec, name: str, half: int, start: Int32, extent: Int32) -> Int32:
+    """Along the caller's columns: where an array's box lies for the result's box at `start`."""
+    if epilogue.is_in_pairs(name):
+        return 2 * start + half * MMA_ROWS
+    return start + extent if half else start

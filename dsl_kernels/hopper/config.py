@@ -24,6 +24,8 @@ MAX_STAGES: Final = 24
 _LEAST_STAGES, _ENOUGH_STAGES = 3, 4
 _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
+_BUFFER_OF_SEVERAL: Final = 2048  # With further results, which also leave few registers for a box.
+DOT_BYTES: Final = 256  # For one box: a float32 for each column and warp.
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
 _MAX_SCALED: Final = 200  # With its `_held_registers`.
 
@@ -117,8 +119,8 @@ class Side(NamedTuple):
 class SharedLayout:
     """Shared memory from its start: the stages, each math warpgroup's buffers, barriers, then scales.
 
-    A warpgroup has `buffers` for the staged store, and then `term_slots`, each with a buffer for every half
-    of every term that TMA loads.
+    A warpgroup has `buffers` sets for the staged store, each with a buffer for every half of every result.
+    Then come its `term_slots`, likewise for the terms that TMA loads. The warps' dots follow the last of all.
     """
 
     def __init__(self, spec: GemmSpec) -> None:
@@ -145,28 +147,35 @@ class SharedLayout:
             BATCHES * (BATCH * self.scales_pitch + 16) if self.scales else 0
         )  # With their barriers.
 
-        free = SHARED_BYTES - _CONTROL_BYTES - scales_bytes
-        staged = is_staged(spec)
-        least = MATH_GROUPS * 2 * (staged + len(self.terms)) * _SMALL_BUFFER
+        wide = [("wide_out", half) for half in epilogue.halves_of("wide_out")]
+        self.results = [("out", 0), *(wide if epilogue.written else ())]
+
+        dot_bytes = MATH_GROUPS * 2 * DOT_BYTES * ("dots" in epilogue.written)
+        free = SHARED_BYTES - _CONTROL_BYTES - scales_bytes - dot_bytes
+        staged, each = is_staged(spec), len(self.results)
+        small = _BUFFER_OF_SEVERAL if epilogue.written else _SMALL_BUFFER
+        least = MATH_GROUPS * 2 * (staged * each + len(self.terms)) * small
         self.stages = min((free - least) // self.stage_bytes, MAX_STAGES)
         if self.terms and self.stages > _ENOUGH_STAGES:  # Terms that arrive early are worth a stage.
             self.stages -= free - self.stages * self.stage_bytes < 2 * least
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
         roomy = spare >= 2 * (1 + 2 * len(self.terms)) * _LARGE_BUFFER
-        self.buffer_bytes = _LARGE_BUFFER if roomy else _SMALL_BUFFER
+        self.buffer_bytes = _LARGE_BUFFER if roomy and not epilogue.written else small
         self.out_box = self._out_box(spec) if staged else None
         self.tma_out_box = self.out_box if stores_by_tma(spec) else None
         count, self.term_slots, self.late_share = spare // self.buffer_bytes, 0, 0.0
         if self.terms and self.out_box:
             elements = config.group_rows * config.n // (1 + epilogue.gated)
             boxes = elements // (self.out_box.inner * self.out_box.outer)
-            self.term_slots = min((count - 2) // len(self.terms), boxes, _MAX_TERM_SLOTS)
+            self.term_slots = min((count - 2 * each) // len(self.terms), boxes, _MAX_TERM_SLOTS)
             self.late_share = 1 - self.term_slots / boxes  # Of the boxes, loaded only during the epilogue.
-        self.buffers = min(count - self.term_slots * len(self.terms), 4) if staged else 0
+        sets = (count - self.term_slots * len(self.terms)) // each
+        self.buffers = min(sets, 2 if dot_bytes else 4) if staged else 0
 
         self.buffers_start = self.stages * self.stage_bytes
-        self.group_bytes = (self.buffers + self.term_slots * len(self.terms)) * self.buffer_bytes
-        self.control_start = self.buffers_start + MATH_GROUPS * self.group_bytes
+        self.group_bytes = (self.buffers * each + self.term_slots * len(self.terms)) * self.buffer_bytes
+        self.dots_start = self.buffers_start + MATH_GROUPS * self.group_bytes
+        self.control_start = self.dots_start + dot_bytes
         self.scales_start = self.control_start + _CONTROL_BYTES
         self.bytes = self.scales_start + scales_bytes
 
@@ -275,8 +284,12 @@ def refusal(spec: GemmSpec) -> str | None:
         return "only scaled fp8 is widened, beside a b that is contiguous along k"
     if blocks * config.n // 2 + _held_registers(layout) > _MAX_SCALED:
         return "the accumulators and scales do not fit in registers"
-    if spec.gather and (spec.form != "ragged_n" or layout.b.peers > 1 or not layout.b.k_major):
-        return "gathered rows must be ragged and contiguous, and cannot be multicast"
+    if spec.gather and (ragged_axis(spec) not in ("n", "k") or layout.b.peers > 1):
+        return "gathered rows must be ragged, and cannot be multicast"
+    if epilogue.written and not (spec.form == "ragged_n" and epilogue.transposed and stores_by_tma(spec)):
+        return "further results need swapped ragged rows, which TMA stores"
+    if "kept" in dict(epilogue.terms) and "kept" not in spec.lined_up:
+        return "only TMA can load what was kept"
     return None
 
 

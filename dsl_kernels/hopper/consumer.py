@@ -8,6 +8,7 @@ from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox
+from dsl_kernels.hopper.further import FurtherResults
 from dsl_kernels.hopper.mainloop import Mainloop, Place, first_place
 from dsl_kernels.hopper.pipeline import first_position
 from dsl_kernels.hopper.reduction import Reduction
@@ -74,7 +75,8 @@ class MathGroup:
             target = arrays.matrix("out", spec.out.dtype)
         else:
             target = TmaView(spec, self.maps.out, box.box, "out", arrays)
-        store = StagedStore(block, box, target, self.group, terms)
+        further = self.maps.wide_out and FurtherResults(block, self.maps.wide_out, box, self.group, arrays)
+        store = StagedStore(block, box, target, self.group, terms, further)
         return store.store(epilogue, fragments, own, mainloop.first_row, turns)
 
     def _zero(self, tile: Tile) -> None:
@@ -86,3 +88,6 @@ class MathGroup:
         threads = 128 if block.config.pingpong else 32 * MATH_WARPS
         thread = cute.arch.thread_idx()[0] & (threads - 1)
         zero_tile(block.group(tile).matrix("out", out.dtype), tile, out.contiguous, thread, threads)
+        if halves := len(block.layout.results) - 1:  # In either layout, the tiles together cover every row.
+            wide = tile._replace(row=tile.row * halves, row_end=tile.row_end * halves)
+            zero_tile(block.group(tile).matrix("wide_out", out.dtype), wide, out.contiguous, thread, threads)

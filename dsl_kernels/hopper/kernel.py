@@ -15,7 +15,7 @@ from dsl_kernels.arguments import Arguments, Call, unpacked
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.config import SharedLayout, config_of, refusal
 from dsl_kernels.hopper.consumer import MathGroup
-from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp
+from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp, TermsGatherWarp
 from dsl_kernels.hopper.scales import ScaleWarp
 from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.hopper.tma import Maps, make_maps
@@ -87,7 +87,7 @@ def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, maps: Maps) -> No
     block = ThreadBlock(spec, arguments)
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     if spec.form != "list" and warp == _LOAD_WARP:
-        _prefetch(*maps.a, *maps.b, *maps.terms, maps.out)
+        _prefetch(*maps.a, *maps.b, *maps.terms, maps.out, maps.wide_out)
     block.initialise(warp)
 
     if warp < MATH_WARPS:
@@ -99,6 +99,8 @@ def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, maps: Maps) -> No
             ScheduleWarp(block).run()
         elif warp == _LOAD_WARP:
             LoadWarp(block, maps).run()
+        elif cutlass.const_expr(spec.gather and spec.form == "ragged_k"):
+            TermsGatherWarp(block, warp - _FIRST_GATHER_WARP).run()
         elif cutlass.const_expr(spec.gather):
             GatherWarp(block, warp - _FIRST_GATHER_WARP).run()
         elif cutlass.const_expr(bool(block.layout.scales)):

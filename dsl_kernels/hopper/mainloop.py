@@ -88,7 +88,7 @@ class Mainloop:
         """One stage's wgmmas run while the next stage's are issued."""
         trims = self.spec.form == "ragged_k"  # Nearly every sum then ends inside a stage.
         whole_stages = self.block.count_stages(tile) - int(trims)
-        sums = self._blank(width)
+        sums = self._first_sums(width)
         previous = position.slot
         for number in cutlass.range(whole_stages, unroll=1):
             self.block.wait_for_stage(position)
@@ -193,6 +193,11 @@ class Mainloop:
 
     def _by_block(self, sums: list[Any]) -> list[list[Any]]:
         return _pieces(sums, len(sums) // len(self.lines))
+
+    def _first_sums(self, width: int) -> list[Any]:
+        """To ptxas an undefined sum is alive through the epilogue before, which a long one cannot afford."""
+        sums = self._blank(width)
+        return [Float32(0)] * len(sums) if "dots" in self.spec.epilogue.written else sums
 
     def _blank(self, width: int) -> list[Any]:
         return [ptx.undefined(NUMBER[self.spec.epilogue.accumulator])] * (len(self.lines) * width // 2)

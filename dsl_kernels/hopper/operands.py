@@ -124,7 +124,7 @@ class GatheredOperand:
         for start in cutlass.range_constexpr(0, self.side.extent, _TURN):
             if self.lines_left > start:
                 self._copy_batch(start, address, target, k >= self.k_end)
-        ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", inputs=[barrier])
+        _arrive_when_copied(barrier)
 
     def _copy_batch(self, start: int, address: Int64, target: Int32, zeros: Boolean) -> None:
         register, batch = divmod(start // _TURN, 2)
@@ -134,4 +134,51 @@ class GatheredOperand:
             )
             place = (target ^ (line % 8 * 16)) + (start + line) * LINE_BYTES
             origin = ptx.compute("mad.wide.u32", Int64, source, self.stride, address)
-            ptx.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs=[place, origin, zeros])
+            _copy(place, origin, zeros)
+
+
+class GatheredTerms:
+    """Like `GatheredOperand`, where the index names the terms of a ragged sum, so each stage has other rows.
+
+    Each warp takes 32 of a stage's terms, and a lane holds the source of one. Past the sum's end are zeros.
+    """
+
+    def __init__(self, spec: GemmSpec, side: Side, group: Group, tile: Tile, warp: Int32) -> None:
+        self.side = side
+        self.lane = cute.arch.lane_idx()
+        matrix = group.matrix("b", spec.b.dtype)
+        self.stride = Int32(matrix.row * side.itemsize)
+        self.piece, self.lane_line = self.lane & 7, self.lane >> 3
+        col = self.piece * (16 // side.itemsize)
+        self.address = matrix.address + Int64(tile.col + col) * side.itemsize
+        self.cols_left = tile.col_end - tile.col - col
+        self.first_line = warp * (side.depth // GATHER_WARPS)
+        self.k_end = tile.k_end - self.first_line
+        self.index = group.arguments.addresses.index
+
+    def sources_at(self, k: Int32) -> Int32:
+        """Read a stage early, to hide the wait."""
+        address = self.index + (Int64(k) + Int64(self.first_line + self.lane)) * 4
+        return ptx.load_bits(4, address, self.k_end - k > self.lane)
+
+    def load(self, shared: Int32, k: Int32, barrier: Int32, sources: Int32) -> None:
+        depth, lines_left = self.side.depth, self.k_end - k - self.lane_line
+        target = (
+            shared + (self.first_line + self.lane_line) * LINE_BYTES + ((self.piece ^ self.lane_line) << 4)
+        )
+        for line in range(0, depth // GATHER_WARPS, 4):
+            source = Int32(cute.arch.shuffle_sync(sources, self.lane_line + line))
+            origin = ptx.compute("mad.wide.u32", Int64, source, self.stride, self.address)
+            for col in range(0, self.side.extent, depth):
+                place = (target ^ (line % 8 * 16)) + (col + line) * LINE_BYTES
+                zeros = (lines_left <= line) | (self.cols_left <= col)
+                _copy(place, origin + col * self.side.itemsize, zeros)
+        _arrive_when_copied(barrier)
+
+
+def _copy(place: Int32, origin: Int64, zeros: Boolean) -> None:
+    ptx.asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", inputs=[place, origin, zeros])
+
+
+def _arrive_when_copied(barrier: Int32) -> None:
+    ptx.asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", inputs=[barrier])

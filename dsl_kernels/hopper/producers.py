@@ -10,7 +10,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import make_scheduler, report_bad_boundaries
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.config import LINE_BYTES
-from dsl_kernels.hopper.operands import GatheredOperand, NarrowedOperand, TmaOperand
+from dsl_kernels.hopper.operands import GatheredOperand, GatheredTerms, NarrowedOperand, TmaOperand
 from dsl_kernels.hopper.pipeline import Position, arrive_expecting, first_position
 from dsl_kernels.hopper.tma import Maps, TmaView
 from schedulers.tile import DONE, Block, Tile
@@ -153,3 +153,26 @@ class GatherWarp(_StageFiller):
 
     def _load(self, operands: list[Any], slot: Int32, k: Int32) -> None:
         operands[0].load(self.block.stage(slot, self.side), k, self.block.stages.full(slot))
+
+
+class TermsGatherWarp(GatherWarp):
+    """For a ragged sum."""
+
+    def _operands(self, tile: Tile) -> list[Any]:
+        return [GatheredTerms(self.block.spec, self.side, self.block.group(tile), tile, self.warp)]
+
+    @cute.jit
+    def _fill_stages(self, tile: Tile, position: Position) -> Position:
+        operands = self._operands(tile)
+        sources_at, load = operands[0].sources_at, operands[0].load
+        sources = sources_at(tile.k)
+        for number in cutlass.range(self.block.count_stages(tile), unroll=1):
+            k = tile.k + number * self.side.depth
+            next_sources = sources_at(k + self.side.depth)
+            self.block.stages.wait_empty(position)
+            load(
+                self.block.stage(position.slot, self.side), k, self.block.stages.full(position.slot), sources
+            )
+            sources = next_sources
+            position = self.block.stages.next(position)
+        return position

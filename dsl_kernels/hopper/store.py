@@ -32,7 +32,13 @@ class StagedStore:
     """One warpgroup's. Its buffers are used in turn. TMA empties them, or where it cannot, the threads."""
 
     def __init__(
-        self, block: ThreadBlock, box: SharedBox, target: TmaView | Matrix, group: Int32, terms: Any
+        self,
+        block: ThreadBlock,
+        box: SharedBox,
+        target: TmaView | Matrix,
+        group: Int32,
+        terms: Any,
+        further: Any,
     ) -> None:
         self.block, self.layout = block, block.layout
         self.shared_box, self.box = box, box.box
@@ -40,6 +46,7 @@ class StagedStore:
         self.target: Any = target
         self.group = group
         self.terms: StagedTerms | None = terms
+        self.further = further
 
     @cute.jit
     def store(
@@ -66,25 +73,34 @@ class StagedStore:
             loaded: dict[Any, Any] = {}
             if self.terms:
                 loaded, laps = self.terms.take(number, laps, epilogue.formula)
-            shared = self.block.buffers(self.group) + buffer * self.layout.buffer_bytes
+            shared = self.block.buffers(self.group) + buffer * (
+                len(self.layout.results) * self.layout.buffer_bytes
+            )
             results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8), loaded)
+            if self.further:
+                results = self.further.write(shared, buffer, results)
             self.shared_box.write(shared, self.block.spec.out.dtype, results)
             rows, cols = (tile.row + first_row + offset, tile.row_end), (tile.col + col, tile.col_end)
-            send = self._send_by_tma if isinstance(self.target, TmaView) else self._send_by_threads
-            send(shared, rows + cols if self.transposed else cols + rows)
+            corner = rows + cols if self.transposed else cols + rows
+            if isinstance(self.target, TmaView):
+                self._send_by_tma(shared, buffer, corner)
+            else:
+                self._send_by_threads(shared, corner)
             if self.terms:
                 self.terms.refill(number)
             buffer = ptx.select(buffer == self.layout.buffers - 1, Int32(0), buffer + 1)
         return Turns(buffer, laps)
 
     @cute.jit
-    def _send_by_tma(self, shared: Int32, corner: Corner) -> None:
+    def _send_by_tma(self, shared: Int32, buffer: Int32, corner: Corner) -> None:
         inner, inner_end, outer, outer_end = corner
         col_end = outer_end if cutlass.const_expr(self.transposed) else inner_end
         publish_to_async_proxy()
         # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
         ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
         self.block.sync_group(self.group)
+        if cutlass.const_expr(self.further is not None):
+            self.further.send(shared, buffer, *corner)
         if self.warp == 0:
             self.target.store(shared, inner, outer, col_end)
             ptx.asm("cp.async.bulk.commit_group;")

@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.hopper.block import ThreadBlock
-from dsl_kernels.hopper.boxes import SharedBox
+from dsl_kernels.hopper.boxes import SharedBox, start_of_half
 from dsl_kernels.hopper.pipeline import arrive_expecting, wait
 from dsl_kernels.hopper.tma import TensorMap, TmaView
 from dsl_kernels.operands import ROW
@@ -52,10 +52,12 @@ class StagedTerms:
         slot = number % self.layout.term_slots
         wait(self.block.term_full(self.group, slot), (laps >> slot) & 1)
         masks = {True: ptx.select(formula.reads_c, Int32(-1), 0), False: Int32(-1)}
-        bits = {
-            (name, half): self.box.read(self._buffer(slot, place), masks[ROW[name].takes_beta])
-            for place, (name, half) in enumerate(self.layout.terms)
-        }
+        bits = {}
+        for place, (name, half) in enumerate(self.layout.terms):
+            if not formula.spec.is_in_pairs(name):
+                bits[name, half] = self.box.read(self._buffer(slot, place), masks[ROW[name].takes_beta])
+            elif not half:
+                bits[name, 0], bits[name, 1] = self.box.read_pairs(self._buffer(slot, place))
         return bits, laps ^ (1 << slot)
 
     def refill(self, number: int) -> None:
@@ -70,15 +72,14 @@ class StagedTerms:
 
     def _load(self, number: int, to_shared: bool) -> None:
         layout, transposed, (row, col) = self.layout, self.box.transposed, self.corners[number]
-        slot = number % layout.term_slots
+        slot, epilogue = number % layout.term_slots, self.block.spec.epilogue
         barrier = self.block.term_full(self.group, slot)
         if to_shared:
             arrive_expecting(barrier, len(layout.terms) * self.box.box.bytes)
         for place, (name, half) in enumerate(layout.terms):
             position = {"m": row, "n": self.tile.col + col}
-            if half:
-                axis = "m" if layout.a.halves > 1 else "n"
-                position[axis] += self.arrays.extent(axis)
+            axis = "m" if epilogue.transposed else "n"
+            position[axis] = start_of_half(epilogue, name, half, position[axis], self.arrays.extent(axis))
             inner, outer = (position[axis] for axis in ("mn" if transposed else "nm"))
             if to_shared:
                 self.views[name].load(self._buffer(slot, place), inner, outer, outer, barrier, None)
@@ -86,5 +87,5 @@ class StagedTerms:
                 self.views[name].prefetch(inner, outer)
 
     def _buffer(self, slot: int, place: int) -> Int32:
-        number = self.layout.buffers + slot * len(self.layout.terms) + place
+        number = self.layout.buffers * len(self.layout.results) + slot * len(self.layout.terms) + place
         return self.block.buffers(self.group) + number * self.layout.buffer_bytes

@@ -17,11 +17,12 @@ from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
 from dsl_kernels.hopper.config import Box, SharedLayout, ragged_axis
-from dsl_kernels.operands import RESULT_SHAPED, SLOT
+from dsl_kernels.operands import RESULT_SHAPED, SLOT, WIDE
 from dsl_kernels.spec import GemmSpec, ListRecord
 
 _RANGE: Final = 2**30
 _WRAP: Final = 2**34
+_STORED: Final = ("out", "wide_out")
 _STORAGE: Final = {1: cutlass.Uint8, 2: cutlass.Uint16, 4: cutlass.Float32}
 
 
@@ -37,6 +38,7 @@ class Maps(NamedTuple):
     b: tuple[TensorMap, ...]
     out: TensorMap | None
     terms: tuple[TensorMap, ...]
+    wide_out: TensorMap | None
 
 
 def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Maps:
@@ -47,12 +49,13 @@ def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Map
         tuple(make("b", box, layout.b.peers) for box in layout.b.boxes if not spec.gather),
         make("out", box) if box else None,
         tuple(make(name, box) for name in spec.lined_up),
+        make("wide_out", box) if spec.epilogue.written else None,
     )
 
 
 def _bounded_axis(spec: GemmSpec, name: str) -> str | None:
     """Columns past a tile's end are harmless to load, and quicker than zeros. Terms of a sum are not."""
-    if name == "out":
+    if name in _STORED:
         return "n" if spec.fitted or ragged_axis(spec) == "n" else None
     return "k" if ragged_axis(spec) == "k" and name in ("a", "b") else None
 
@@ -62,7 +65,9 @@ def _make_map(spec: GemmSpec, arguments: Arguments, name: str, box: Any, peers: 
     strides = getattr(geometry.strides, name)
     stride = strides.row if box.outer_axis == ("k" if name == "b" else "m") else strides.col
     extents = {"m": geometry.m, "n": geometry.n, "k": geometry.k}
-    if name not in RESULT_SHAPED:
+    if name in WIDE:
+        extents.update(m=geometry.m * len(epilogue.halves_of(name)))
+    elif name not in RESULT_SHAPED:
         extents.update(m=geometry.m * epilogue.halves_m, n=geometry.n * epilogue.halves_n)
     bounded = _bounded_axis(spec, name)
     modes: list[Any] = [
@@ -84,7 +89,7 @@ def _make_map(spec: GemmSpec, arguments: Arguments, name: str, box: Any, peers: 
         cutlass.AddressSpace.gmem,
         assumed_align=16,
     )
-    if name == "out":
+    if name in _STORED:
         operation = cpasync.CopyBulkTensorTileS2GOp()
     else:
         operation = (

@@ -62,6 +62,8 @@ def refusal(spec: GemmSpec) -> str | None:
     sides = (config.m, config.n, config.k, config.warps_m, config.warps_n)
     if spec.gather:
         return "the portable kernel does not gather rows"
+    if spec.epilogue.written:
+        return "the portable kernel writes one result"
     if spec.epilogue.accumulator != (summed := accumulator(spec.a.dtype, spec.tf32)):
         return f"the portable kernel sums {spec.a.dtype} in {summed}, not {spec.epilogue.accumulator}"
     if any(side & (side - 1) for side in sides):

@@ -73,9 +73,9 @@ def grouped_sizes(a: Layout, b: Layout, call: Call) -> Sizes:
             "(M, T) x (T, N), (G, M, K) x (K, T), or two lists"
         )
     (m, k), (depth, n) = a.shape[-2:], b.shape[-2:]
-    _check_depth(a, b, k, depth)
     if index := call.layouts[SLOT["index"]]:
-        (m,) = index.shape
+        m, k = (m, *index.shape) if form is Form.RAGGED_SUM else (*index.shape, k)
+    _check_depth(a, b, k, depth)
 
     offsets, name = call.offsets, "ends" if call.ends else "offsets"
     assert offsets is not None
@@ -174,8 +174,10 @@ def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes, out: Layout) 
     row = ROWS[slot]
     if row.role == "matrix":
         return _padded(layout.strides, sizes, {-2 if slot == A else -1} & set(sizes.dropped))
-    if row.role == "part":
+    if row.role in ("part", "training"):
         return _padded(layout.strides, sizes)
+    if row.role == "index":
+        return _padded((*layout.strides, 0), sizes)
     if row.role == "result":
         return _padded(layout.strides, sizes, sizes.dropped)
     if len(row.axes) == 1:

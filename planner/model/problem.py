@@ -11,11 +11,13 @@ from math import prod
 from typing import Any, Final
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS, ITEMSIZE, exact_integer_depth
-from dsl_kernels.formula import ACTIVATIONS
+from dsl_kernels.formula import ACTIVATIONS, wide_gate
 from dsl_kernels.operands import (
     ADDENDS,
+    DOT_COLUMNS,
     EXTRAS,
     FACTORS,
+    FURTHER_RESULTS,
     IN_EPILOGUE,
     OPERANDS,
     OUT,
@@ -24,12 +26,14 @@ from dsl_kernels.operands import (
     ROW,
     SLOT,
     SLOTS,
+    WIDE,
 )
 from dsl_kernels.quantized.formats import Format
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 
 MAX_EXTENT: Final = 2**31 - 1
 MAX_GROUPS: Final = 2**20
+_READ: Final = frozenset({*IN_EPILOGUE, "kept"})
 
 
 class Form(Enum):
@@ -49,6 +53,11 @@ RAGGED_AXES: Final = {Form.RAGGED_ROWS: "m", Form.RAGGED_SUM: "k", Form.RAGGED_C
 def matrix_axes(name: str) -> str:
     """Those of an operand's rows and columns."""
     return ROW[name].axes if ROW[name].role in ("matrix", "part") else "mn"
+
+
+def training_columns(name: str, out_n: int, activation: str | None) -> int:
+    """Those of an array whose role is "training"."""
+    return out_n * (2 if wide_gate(activation) else 1) if name in WIDE else -(-out_n // DOT_COLUMNS)
 
 
 def multiplied_type(a: Any, b: Any, formats: Sequence[Any]) -> Any:
@@ -176,7 +185,12 @@ class Problem:
         """The name and type of each array that the epilogue reads."""
         if not any(self.others):
             return ()
-        return tuple((name, operand.dtype) for name, operand in self.present.items() if name in IN_EPILOGUE)
+        return tuple((name, operand.dtype) for name, operand in self.present.items() if name in _READ)
+
+    @property
+    def written(self) -> tuple[str, ...]:
+        """The results besides `out`."""
+        return tuple(name for name in FURTHER_RESULTS if self[name])
 
     @property
     def vectors(self) -> tuple[tuple[str, str], ...]:
@@ -248,6 +262,13 @@ class Problem:
         """T, of a form that has one."""
         return getattr(self, RAGGED_AXES[self.form])
 
+    @property
+    def gathered_rows(self) -> tuple[int, int, Operand]:
+        """With an index: how many it names, their length, and the array whose rows they are."""
+        if self.form is Form.RAGGED_SUM:
+            return self.k, self.m, self.a.transposed()
+        return self.m, self.k, self.a
+
     def with_ragged_extent(self, extent: int) -> Problem:
         change: dict[str, Any] = {RAGGED_AXES[self.form]: extent}
         return replace(self, **change)
@@ -255,6 +276,8 @@ class Problem:
     def shape_of(self, name: str) -> tuple[int, ...]:
         """The extents that go with the strides of the operand called `name`."""
         sizes = {"m": self.m, "k": self.k, "n": self.out_n if name in RESULT_SHAPED else self.n}
+        if ROW[name].role == "training":
+            sizes["n"] = training_columns(name, self.out_n, self.activation)
         stack = self.batch if self.form is Form.DENSE else (self.groups if self[name].batch_stride else 1,)
         rows, columns = map(sizes.__getitem__, matrix_axes(name))
         if self.formats and (format := self.format_of(name)):

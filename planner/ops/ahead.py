@@ -2,25 +2,21 @@
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from typing import Any, Final, NamedTuple, NoReturn
+from typing import Any, Final, NamedTuple
 
 from dsl_kernels import jit, resources
-from dsl_kernels.operands import OUT
-from planner.arrays import Description, Library
+from planner.arrays import Description
 from planner.arrays.coded import Coded
 from planner.arrays.modes import is_tensor
 from planner.arrays.stand_ins import StandIn
-from planner.checking import calls
-from planner.checking.validation import check
 from planner.model.devices import Device
 from planner.model.errors import PlannerError
-from planner.model.layouts import Spec, contiguous_strides
-from planner.model.problem import Form, Problem
-from planner.ops.checks import dtype_of
+from planner.model.layouts import contiguous_strides
+from planner.model.problem import Form
 from planner.ops.device_rows import DeviceRows
+from planner.ops.dry_rows import DryRows
 from planner.ops.rows import Array, Rows
-from planner.routing import buckets, placement
+from planner.routing import buckets
 from planner.running import compiling
 from planner.running.bounded import Bounded
 
@@ -79,8 +75,8 @@ def kernels_of(layer: Layer, device: Device, tokens: Sequence[int] = ()) -> list
     return list(_dry_run(layer, device, tokens).kernels)
 
 
-def _dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> "_DryRows":
-    rows = _DryRows(device)
+def _dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> DryRows:
+    rows = DryRows(device)
     rows.batch_invariant = layer.batch_invariant
     for count in tokens:
         _run(layer, rows, count)
@@ -98,7 +94,7 @@ def _token_counts(top_k: int) -> Iterator[int]:
     return (count for count in dict.fromkeys(slots // top_k for slots in edges) if count > 1)
 
 
-def _run(layer: Layer, rows: "_DryRows", tokens: int) -> None:
+def _run(layer: Layer, rows: DryRows, tokens: int) -> None:
     arrays: list[Any] = [
         array and rows.library.stand_in(_with_tokens(array, tokens) if place in _BY_TOKEN else array)
         for place, array in enumerate(layer.arrays)
@@ -117,90 +113,3 @@ def _with_tokens(array: Description, tokens: int) -> Description:
     shape = (tokens, array.shape[1])
     has_rows = array.shape[0] > 1 and array.strides[1] == 1
     return array._replace(shape=shape, strides=array.strides if has_rows else contiguous_strides(shape))
-
-
-class _NoMemory(Library):
-    name = "stand-in"
-
-    def stand_in(self, description: Description) -> StandIn:
-        return StandIn(self, description)  # type: ignore[arg-type]
-
-    def describe(self, array: Any, argument: str = "an array") -> Description:
-        return array.description
-
-    def empty(self, shape: Sequence[int], dtype: str, device: int, stream: int | None = None) -> StandIn:
-        return self.stand_in(Description(dtype, tuple(shape), contiguous_strides(shape), device, 0))
-
-    def address(self, array: Any) -> int:
-        return array.address
-
-    @staticmethod
-    def read(array: Any) -> NoReturn:
-        raise TypeError("a stand-in has no memory")
-
-    def from_dlpack(self, producer: Any) -> NoReturn:
-        self.read(producer)
-
-    def to_numpy(self, array: Any) -> NoReturn:
-        self.read(array)
-
-
-class _DryRows(DeviceRows):
-    """Notes the kernels that the real ones would load on this GPU, which need not be there."""
-
-    library: _NoMemory
-
-    def __init__(self, facts: Device) -> None:
-        Rows.__init__(self, _NoMemory(), 0)
-        self.facts, self._index_faults = facts, 0
-        self.kernels: dict[jit.Kernel, None] = {}
-        self.problems: list[Problem] = []
-
-    def launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:
-        self.kernels[jit.Kernel(spec.entry, spec, self.facts.arch)] = None
-
-    def empty(self, shape: Sequence[int], dtype: str) -> StandIn:
-        return self.library.empty(shape, dtype, self.device)
-
-    def filled(self, shape: Sequence[int], dtype: str, values: Array | int) -> StandIn:
-        return self.empty(shape, dtype)
-
-    def cast(self, array: Array, dtype: str) -> StandIn:
-        return array if dtype_of(array) == dtype else self.empty(array.shape, dtype)
-
-    def add_to(self, total: Array, part: Array) -> None:
-        """The array library does this."""
-
-    def narrow(self, wide: Array) -> tuple[StandIn, StandIn]:
-        return self.empty(wide.shape, "float16"), self.empty((), "float32")
-
-    def multiply(
-        self,
-        a: Array,
-        b: Array,
-        offsets: Array,
-        out_dtype: str | None = None,
-        *,
-        activation: str | None = None,
-        **terms: Any,
-    ) -> StandIn:
-        options = calls.Options(True, activation, out_dtype, None, "auto", self.batch_invariant)
-        given = calls.Arguments(a, b, None, terms, 1.0, offsets)
-        specs = {name: _spec(term) for name, term in terms.items()}
-        call = calls.describe(
-            calls.Arguments(_spec(a), _spec(b), None, specs, 1.0, _spec(offsets)), options, True
-        )
-        # Specs have no alignment.
-        layouts = (each.description.layout if isinstance(each, StandIn) else None for each in given.operands)
-        checked = check(replace(call, layouts=tuple(layouts)), options)
-        if checked.needs_backend:
-            self.problems.append(checked.problem)
-            winner = placement.winner_on(self.facts, checked.problem, options)
-            self.kernels |= dict.fromkeys(winner.kernels)
-        out = checked.layouts[OUT]
-        assert out is not None
-        return self.empty(out.shape, out.dtype)
-
-
-def _spec(array: Any) -> Any:
-    return Spec(array.shape, array.dtype, array.strides) if isinstance(array, StandIn) else array

@@ -108,12 +108,18 @@ def expand(
     activation: str | None,
     dtype: str,
     extras: Sequence[Any] = (),
+    z: Array = None,
 ) -> Array:
+    """The activation's input is written to `z`, on the routes that can."""
     index = routing.tokens
     if rows.device == HOST_INDEX:  # The product may still go to a GPU, with only the rows that it needs.
         x, index = rows.gather(x, index), None
-    terms = {"index": index, "bias": bias, **dict(zip(EXTRAS, map(by_group, extras), strict=False))}
+    terms = {"index": index, "bias": bias, "wide_out": z, **as_terms(extras)}
     return rows.multiply(x, w_in, routing.boundaries, dtype, activation=activation, **terms)
+
+
+def as_terms(extras: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(EXTRAS, map(by_group, extras), strict=False))
 
 
 def by_group(extra: Any) -> Any:

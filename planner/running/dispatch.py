@@ -215,13 +215,16 @@ class Dispatcher:
         """Adds to a recording the very launch that real arrays of any length would have."""
         key, addresses, alpha, beta = _read(given, {**READERS, StandIn: recording.read})
         trace, direct = recording.trace, recording.trace.call(self._lasting, key)
-        if not direct or given.out is not None:
+        if not direct or (given.out is not None and "index" not in given.terms):  # a layer's own
             raise Unrecordable("a product that needs more than its addresses")
         shape, size, runner = (
             trace.call(attrgetter(name), direct) for name in ("out_shape", "setting.scratch", "runner")
         )
         length, *others = (trace.call(getitem, shape, axis) for axis in range(len(shape.value)))
-        out = recording.empty((length, *map(int, others)), direct.value.setting.out_dtype, recording.device)
+        if (out := given.out) is None:
+            out = recording.empty(
+                (length, *map(int, others)), direct.value.setting.out_dtype, recording.device
+            )
         scratch = recording.empty((size,), "uint8", recording.device)
         addresses[OUT] = out.address
         recording.launches.append(Noted(runner, (*addresses, scratch.address, alpha, beta)))

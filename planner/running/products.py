@@ -39,9 +39,10 @@ def multiply(
     *,
     activation: str | None = None,
     batch_invariant: bool = False,
+    out: Any = None,
     **terms: Any,
 ) -> Any:
     """`grouped_matmul`, for the layers."""
     precision = b.format.precision if isinstance(b, Coded) else None
     dispatcher = dispatcher_for(True, activation, out_dtype, precision, "auto", batch_invariant)
-    return dispatcher.run((a, b, None, terms, 1.0, offsets, None), None, None)
+    return dispatcher.run((a, b, out, terms, 1.0, offsets, None), None, None)

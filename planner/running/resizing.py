@@ -34,27 +34,28 @@ _PLACES: Final = {
     axis: {name: row.axes.index(axis) - len(row.axes) for name, row in ROW.items() if axis in row.axes}
     for axis in "mk"
 }
-_GATHERED_PLACES: Final = {name: place for name, place in _PLACES["m"].items() if name != "a"}
+_GATHERED_PLACES: Final = {
+    axis: {name: place for name, place in places.items() if name != "a"} | {"index": -1}
+    for axis, places in _PLACES.items()
+}
 
 Pattern = tuple[Hashable, int, dict[str, int]]  # the call's key less its rows; the rows; where they lie
 
 
 def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     """From a dispatcher's key, in which an array's entry begins with its type, shape and strides."""
-    a, b, out, *rest = key
+    a, b, _, *rest = key
     parts = [*key]
     if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2:
         return None
-    places = _PLACES["k" if grouped and len(b[1]) == 2 else "m"]
+    places = _PLACES[axis := "k" if grouped and len(b[1]) == 2 else "m"]
     if FORMATS in rest and any(f"{name}_scales" in rest for name in "ab" if name in places):
         return None  # The number of blocks is not linear in the rows.
     rows = a[1][places["a"]]
     if "index" in rest:
-        if out is not None:
-            return None
         # The rows are the index's. Of a's own number, it matters only whether its stride is ever taken.
-        parts[0], rows = (a[0], rows > 1, a[1][1:], a[2:]), rest[rest.index("index") + 1][1][0]
-        places = _GATHERED_PLACES
+        parts[0], rows = (a[0], rows > 1, a[1][-1 - places["a"]], a[2:]), rest[rest.index("index") + 1][1][0]
+        places = _GATHERED_PLACES[axis]
     if rows < 2:
         return None
     for at, name in enumerate(("a", "b", "out", None, *rest[:-1]) if rest else ("a", "b", "out")):

@@ -6,7 +6,9 @@ from itertools import product
 import pytest
 
 from dsl_kernels import gemm, jit
+from dsl_kernels.formula import ACTIVATIONS, backward_of
 from dsl_kernels.hopper.config import SHARED_BYTES, HopperConfig, SharedLayout, refusal
+from dsl_kernels.operands import FURTHER_RESULTS
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, OperandSpec
 
 COOPERATIVE = HopperConfig(128, 256, cluster_m=2)
@@ -29,7 +31,36 @@ def spec_of(config, a="bfloat16", b=None, out="bfloat16", axes="kkn", form="dens
     return GemmSpec(config, *operands, terms, form, tf32=a == "float32", gather=gather)
 
 
+INTERLEAVED = ACTIVATIONS["swiglu"]._replace(gate="interleaved").text
 KERNELS = {
+    "a gate that keeps its input": (
+        spec_of(
+            RAGGED, axes="kkm", form="ragged_n", activation="swiglu", transposed=True, written=("wide_out",)
+        ),
+        ["stmatrix", "tensor.4d.global.shared::cta"],
+        ["shfl.sync.bfly"],
+    ),
+    "the backward pass of an interleaved gate": (
+        replace(
+            spec_of(
+                RAGGED,
+                axes="mkm",
+                form="ragged_n",
+                activation=backward_of(INTERLEAVED),
+                terms=(("row_scale", "float32"), ("kept", "bfloat16")),
+                transposed=True,
+                written=FURTHER_RESULTS,
+            ),
+            lined_up=("kept",),
+        ),
+        ["st.shared.b32", "shfl.sync.bfly", "ld.shared.v4.f32"],
+        ["ldmatrix"],
+    ),
+    "a ragged sum of gathered terms": (
+        spec_of(PINGPONG, axes="mnn", form="ragged_k", gather=True),
+        ["cp.async.cg.shared.global", "cp.async.mbarrier.arrive.noinc"],
+        [],
+    ),
     "cooperative": (
         spec_of(COOPERATIVE),
         ["m64n256k16.f32.bf16.bf16", "multicast::cluster", "stmatrix", "tensor.3d.global.shared::cta"],

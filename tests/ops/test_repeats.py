@@ -305,7 +305,7 @@ def test_callables_and_read_backs_are_not_replayed(gpu, name):
     for _ in range(3):
         CASES[name].call(*tensors)
     replaying = {key[0].__name__ for key, known in REPEATS.items() if known.replay}
-    assert replaying <= {"_moe_route", "_expand", "_contract"}  # the operators around the callable
+    assert replaying <= {"moe_route", "_expand", "_contract"}  # the operators around the callable
 
 
 def test_out_is_not_replayed(gpu):

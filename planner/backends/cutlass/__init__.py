@@ -12,7 +12,7 @@ from typing import Any, Final
 
 from dsl_kernels import jit
 from dsl_kernels.elements import COMPLEX, exact_integer_depth
-from dsl_kernels.operands import IN_FORMULA
+from dsl_kernels.operands import FOR_LAYERS, IN_FORMULA
 from dsl_kernels.portable.config import LEAST_CAPABILITY
 from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee, over_outer_batches
 from planner.backends.cutlass import timing
@@ -38,7 +38,7 @@ from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
 
 class CutlassBackend:
     name = "cutlass"
-    operands = IN_FORMULA | {"index"}
+    operands = IN_FORMULA | FOR_LAYERS
     reads_offsets_on_host = False
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -61,11 +61,9 @@ class CutlassBackend:
         tiles = count_tiles(problem, small) * least_splits(problem)
         if tiles > most_tiles(device):
             return f"the result has {tiles} tiles, past the limit of {most_tiles(device)}; split the call"
-        return (
-            "its kernels cannot gather these rows"
-            if problem["index"] and not self.estimate(problem, device)
-            else None
-        )
+        if (own := FOR_LAYERS & problem.present.keys()) and not self.estimate(problem, device):
+            return f"its kernels cannot take {' and '.join(sorted(own))} here"
+        return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         return self.legal(choices(innermost_batch(problem), device), problem, device)

@@ -7,13 +7,14 @@ from typing import Any, Final
 
 from dsl_kernels.elements import FP8, HALF, ITEMSIZE
 from dsl_kernels.hopper import config as kernel
+from dsl_kernels.operands import DOT_COLUMNS
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec
 from planner.backends import constants
 from planner.backends.base import Guarantee
 from planner.backends.cost import Piece
 from planner.backends.cutlass import fitted_timing, hopper_timing
-from planner.backends.cutlass.orientation import Stack, common_spec
+from planner.backends.cutlass.orientation import Stack, common_spec, wide_lines_up
 from planner.backends.cutlass.routes import Array, Choice, Family, IllegalChoiceError, Route, count_tiles
 from planner.backends.cutlass.tiling import tiling_of
 from planner.model.devices import Device
@@ -44,6 +45,7 @@ class Hopper(Family):
 
     def configs(self) -> set[Any]:
         menu = (*_DIVISIBLE, *_WHOLE, *_NARROW, *_NARROW_GATED, *_RAGGED, *_RAGGED_SUM, *_LIST, *_GATHERING)
+        menu += _GATHERING_SUM
         return {choice.config for choice in (*menu, *map(_for_fp8, menu))}
 
     def operand(self, stacks: tuple[Stack, ...], ragged: str | None, may_copy: bool) -> Array:
@@ -77,11 +79,12 @@ class Hopper(Family):
             raise IllegalChoiceError("TMA cannot address an empty operand")
         if problem.offsets and problem.ragged_extent == MAX_EXTENT:
             raise IllegalChoiceError("a ragged tensor map cannot name the end of an axis this long")
-        size = problem.a.itemsize
-        if problem["index"] and (
-            problem.k * size % FULL_ALIGNMENT or problem.a.row_stride * size > MAX_EXTENT
-        ):
-            raise IllegalChoiceError("gathered rows must be whole chunks, under 2 GiB apart")
+        if problem["index"]:
+            (_, width, a), size = problem.gathered_rows, problem.a.itemsize
+            if width * size % FULL_ALIGNMENT or a.row_stride * size > MAX_EXTENT:
+                raise IllegalChoiceError("gathered rows must be whole chunks, under 2 GiB apart")
+        if problem.written and not (problem.out_n % DOT_COLUMNS == 0 and wide_lines_up(problem)):
+            raise IllegalChoiceError("further results must be whole boxes, which lie as those of out do")
         return min(tiles, device.sms // config.cluster)
 
     def piece(self, problem: Problem, device: Device, route: Route) -> Piece:
@@ -157,12 +160,19 @@ _GATHERING: Final = (
     _cooperative(256, 192, narrowing=16, dynamic=True),
     _pingpong(128, 64, narrowing=16),
 )
+_GATHERING_SUM: Final = (
+    _pingpong(128, 192, 1, 2, dynamic=True),
+    _pingpong(128, 128, 1, 2, dynamic=True),
+    _cooperative(256, 128, dynamic=True),
+)
 
 
 def _menu(problem: Problem, device: Device, any_size: bool) -> Iterator[tuple[Choice, bool]]:
     if problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS):
         ragged = _GATHERING if problem["index"] else _RAGGED
         yield from ((Choice(HOPPER, each.config, problem.form is Form.RAGGED_ROWS), False) for each in ragged)
+    elif problem.form is Form.RAGGED_SUM and problem["index"]:
+        yield from ((Choice(HOPPER, each.config, swapped=True), False) for each in _GATHERING_SUM)
     elif problem.form is Form.RAGGED_SUM:
         yield from ((choice, not choice.config.dynamic) for choice in _RAGGED_SUM)
     elif problem.form is Form.LIST:

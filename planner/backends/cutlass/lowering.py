@@ -98,6 +98,7 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
         swapped,
         must_fit=problem.must_fit,
         vectors=problem.vectors,
+        written=problem.written,
     )
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     flags = problem.precision == "tf32", wide_offsets, gather, swapped
@@ -105,7 +106,8 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     if family.loads_terms and epilogue.terms and not members:
         kind = replace(kind, lined_up=lined_up(problem, epilogue, out))
 
-    terms = {} if members else {name: strides_of(problem[name], swapped) for name, _ in problem.terms}
+    names = () if members else (*dict(problem.terms), *problem.written)
+    terms = {name: strides_of(problem[name], swapped) for name in names}
     strides = OperandStrides(a[0].strides, b[0].strides, outs[0].strides, **terms)
     batches = len(members) or problem.batch_count * problem.groups
     has_start = int(problem.offsets is not None and not problem.offsets.ends)

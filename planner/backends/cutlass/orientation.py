@@ -100,6 +100,12 @@ def lined_up(problem: Problem, epilogue: EpilogueSpec, out: OperandSpec) -> tupl
     return tuple(name for name, dtype in epilogue.terms if lines_up(name, dtype))
 
 
+def wide_lines_up(problem: Problem) -> bool:
+    """Whether `wide_out` can be stored in the boxes of a row-major result."""
+    wide = _stack(problem, False, "wide_out", "mn")
+    return wide.dtype == problem.out.dtype and wide.is_aligned_along("n")
+
+
 def stacks_of_member(member: Problem) -> tuple[Stack, Stack, Stack]:
     """Those of a list's member. One with no terms reads a single zero, which suits the others' layout."""
     a, b, out = stacks_of(member, swapped=False)

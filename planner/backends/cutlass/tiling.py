@@ -125,7 +125,8 @@ def _of_list(problem: Problem, choice: Choice) -> Tiling:
 @lru_cache(maxsize=4)
 def operand_bytes_of(problem: Problem) -> tuple[int, ...]:
     """Those of a, b, c and the result."""
-    return tuple(map(problem.bytes_of, ("a", "b", "c", "out")))
+    kinds = ("a",), ("b",), ("c", "kept"), ("out", "wide_out")
+    return tuple(sum(map(problem.bytes_of, names)) for names in kinds)
 
 
 def _pieces(total: float, groups: int, size: float) -> float:

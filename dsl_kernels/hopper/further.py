@@ -1,0 +1,97 @@
+"""An epilogue's further results, which go out box by box beside `out`. The caller's columns lie along m."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from dsl_kernels import ptx
+from dsl_kernels.arguments import Group
+from dsl_kernels.epilogue import numbers
+from dsl_kernels.hopper.block import ThreadBlock
+from dsl_kernels.hopper.boxes import SharedBox, start_of_half
+from dsl_kernels.hopper.config import DOT_BYTES
+from dsl_kernels.hopper.tma import TensorMap, TmaView
+from dsl_kernels.operands import DOT_COLUMNS
+
+
+class FurtherResults:
+    """One warpgroup's, for one tile. A box has 16 columns, and lies wholly inside the rows or outside them.
+
+    A dot is summed over a lane's rows, then its warp's and then the four warps', in one order for any tile.
+    The warps' sums pass through shared memory in turns, as the boxes do, and behind the same barrier.
+    """
+
+    def __init__(
+        self, block: ThreadBlock, tensor_map: TensorMap, box: SharedBox, group: Int32, arrays: Group
+    ) -> None:
+        self.spec, self.layout = block.spec, block.layout
+        self.box, self.arrays = box, arrays
+        self.view = TmaView(block.spec, tensor_map, box.box, "wide_out", arrays)
+        self.has_dots = "dots" in block.spec.epilogue.written
+        self.dots = block.shared + self.layout.dots_start + group * (2 * DOT_BYTES)
+
+    def write(self, shared: Int32, turn: Int32, fours: list[list[Any]]) -> list[list[Any]]:
+        """Fill the buffers after the one at `shared`, and return the values for that one."""
+        out, *halves = ([[each[at] for each in four] for four in fours] for at in range(len(fours[0][0])))
+        if self.has_dots:
+            self._write_dots(turn, halves.pop())
+        if self.spec.epilogue.is_in_pairs("wide_out"):
+            self.box.write_pairs(self._buffer(shared, 0), self.spec.out.dtype, *halves)
+        else:
+            for half, values in enumerate(halves):
+                self.box.write(self._buffer(shared, half), self.spec.out.dtype, values)
+        return out
+
+    @cute.jit
+    def send(
+        self, shared: Int32, turn: Int32, row: Int32, row_end: Int32, col: Int32, col_end: Int32
+    ) -> None:
+        """After the barrier, and before the first warp commits its stores."""
+        if row < row_end:  # Past its end, a first half would run into the second.
+            if self.box.warp == 0:
+                self._store(shared, row, col, col_end)
+            if cutlass.const_expr(self.has_dots):
+                if self.box.warp == 1:
+                    self._store_dots(turn, row, col, col_end)
+
+    def _buffer(self, shared: Int32, half: int) -> Int32:
+        return shared + (1 + half) * self.layout.buffer_bytes
+
+    def _store(self, shared: Int32, row: Int32, col: Int32, col_end: Int32) -> None:
+        for name, half in self.layout.results[1:]:
+            start = start_of_half(self.spec.epilogue, name, half, row, self.arrays.extent("m"))
+            self.view.store(self._buffer(shared, half), start, col, col_end)
+
+    def _write_dots(self, turn: Int32, fours: list[list[Any]]) -> None:
+        """Eight lanes have the same four columns. Two exchanges each halve the columns that a lane sums."""
+        lane = cute.arch.lane_idx()
+        sums = [_added(four[across], four[across + 2]) for four in fours for across in (0, 1)]
+        for distance in (16, 8):
+            is_late, count = (lane & distance) != 0, len(sums) // 2
+            sums = [
+                _added(ptx.select(is_late, late, early), _from(distance, ptx.select(is_late, early, late)))
+                for early, late in zip(sums[:count], sums[count:], strict=True)
+            ]
+        (total,) = sums
+        column = (lane >> 4) * 8 + (lane & 3) * 2 + ((lane >> 3) & 1)
+        place = self.dots + turn * DOT_BYTES + column * 16 + self.box.warp * 4
+        total = _added(total, _from(4, total))
+        ptx.asm("@$2 st.shared.f32 [$0], $1;", inputs=[place, total, (lane & 4) == 0])
+
+    def _store_dots(self, turn: Int32, row: Int32, col: Int32, col_end: Int32) -> None:
+        lane = cute.arch.lane_idx()
+        place = self.dots + turn * DOT_BYTES + (lane & 15) * 16
+        parts = ptx.asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", [Float32] * 4, [place])
+        address = self.arrays.matrix("dots", "float32").at(row >> (DOT_COLUMNS.bit_length() - 1), col + lane)
+        total = _added(_added(*parts[:2]), _added(*parts[2:]))
+        numbers.store("float32", address, total, lane < cutlass.min(col_end - col, self.box.columns))
+
+
+def _added(first: Float32, second: Float32) -> Float32:
+    """Never fused with a product, which the compilers would do in some tiles and not in others."""
+    return ptx.compute("add.rn.f32", Float32, first, second)
+
+
+def _from(distance: int, value: Float32) -> Float32:
+    return Float32(cute.arch.shuffle_sync_bfly(value, distance))
