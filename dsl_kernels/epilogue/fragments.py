@@ -59,7 +59,9 @@ class FragmentEpilogue:
         # Limits are kept as distances, as a position past the end could overflow.
         self.rows_left = tile.row_end - row - (self.lane >> 2)
         self.cols_left = tile.col_end - col - self.lane_col
-        self.matrices = [name for name in self.formula.arrays if self.formula.axis(name) == "mn"]
+        self.matrices = [
+            name for name in self.formula.arrays if self.formula.axis(name) == "mn" or name in loaded
+        ]
         self.vectors = {
             (name, half): self._fetch_vector(name, half, col, tile.col_end - col)
             for name in self.formula.arrays

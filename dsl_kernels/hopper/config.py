@@ -26,6 +26,7 @@ _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _BUFFER_OF_SEVERAL: Final = 2048  # With further results, which also leave few registers for a box.
 DOT_BYTES: Final = 256  # For one box: a float32 for each column and warp.
+DOT_ROOM: Final = 2 * DOT_BYTES + 4 * 256  # A warpgroup's: two boxes' dots, and a tile's row_scale.
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
 _MAX_SCALED: Final = 200  # With its `_held_registers`.
 
@@ -150,7 +151,7 @@ class SharedLayout:
         wide = [("wide_out", half) for half in epilogue.halves_of("wide_out")]
         self.results = [("out", 0), *(wide if epilogue.written else ())]
 
-        dot_bytes = MATH_GROUPS * 2 * DOT_BYTES * ("dots" in epilogue.written)
+        dot_bytes = MATH_GROUPS * DOT_ROOM * ("dots" in epilogue.written)
         free = SHARED_BYTES - _CONTROL_BYTES - scales_bytes - dot_bytes
         staged, each = is_staged(spec), len(self.results)
         small = _BUFFER_OF_SEVERAL if epilogue.written else _SMALL_BUFFER

@@ -60,9 +60,13 @@ class MathGroup:
                 block, self.maps.terms, box, self.group, own, [first_row + at for at in offsets]
             )
             terms.start()
+        further, loaded = None, spec.lined_up
+        if box and self.maps.wide_out:
+            further = FurtherResults(block, self.maps.wide_out, box, self.group, tile)
+            loaded += further.loaded
         row, columns = first_row + self.warp * layout.warp_rows, layout.columns
         epilogue = FragmentEpilogue(
-            spec.epilogue, arrays, own, row, offsets, own.col, columns, spec.lined_up, layout.lower
+            spec.epilogue, arrays, own, row, offsets, own.col, columns, loaded, layout.lower
         )
 
         sums = mainloop.run(position, tile)
@@ -75,7 +79,6 @@ class MathGroup:
             target = arrays.matrix("out", spec.out.dtype)
         else:
             target = TmaView(spec, self.maps.out, box.box, "out", arrays)
-        further = self.maps.wide_out and FurtherResults(block, self.maps.wide_out, box, self.group, arrays)
         store = StagedStore(block, box, target, self.group, terms, further)
         return store.store(epilogue, fragments, own, mainloop.first_row, turns)
 

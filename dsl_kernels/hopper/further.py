@@ -6,30 +6,58 @@ import cutlass
 from cutlass import Float32, Int32, cute
 
 from dsl_kernels import ptx
-from dsl_kernels.arguments import Group
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox, start_of_half
-from dsl_kernels.hopper.config import DOT_BYTES
+from dsl_kernels.hopper.config import DOT_BYTES, DOT_ROOM
 from dsl_kernels.hopper.tma import TensorMap, TmaView
 from dsl_kernels.operands import DOT_COLUMNS
+from schedulers.tile import Tile
 
 
 class FurtherResults:
-    """One warpgroup's, for one tile. A box has 16 columns, and lies wholly inside the rows or outside them.
+    """One warpgroup's, made before a tile's mainloop. A box has 16 columns, and all of its rows or none.
 
     A dot is summed over a lane's rows, then its warp's and then the four warps', in one order for any tile.
     The warps' sums pass through shared memory in turns, as the boxes do, and behind the same barrier.
     """
 
     def __init__(
-        self, block: ThreadBlock, tensor_map: TensorMap, box: SharedBox, group: Int32, arrays: Group
+        self, block: ThreadBlock, tensor_map: TensorMap, box: SharedBox, group: Int32, tile: Tile
     ) -> None:
         self.spec, self.layout = block.spec, block.layout
-        self.box, self.arrays = box, arrays
-        self.view = TmaView(block.spec, tensor_map, box.box, "wide_out", arrays)
+        self.box, self.arrays = box, block.group(tile)
+        self.view = TmaView(block.spec, tensor_map, box.box, "wide_out", self.arrays)
         self.has_dots = "dots" in block.spec.epilogue.written
-        self.dots = block.shared + self.layout.dots_start + group * (2 * DOT_BYTES)
+        self.dots = block.shared + self.layout.dots_start + group * DOT_ROOM
+        self.scales = self.dots + 2 * DOT_BYTES
+        self.loaded = ("row_scale",) * self.has_dots  # Beside dots, registers have no room to hold it.
+        if self.loaded:
+            self._stage_scales(tile)
+            if not block.config.pingpong:  # There the wait for its turn is a barrier too.
+                block.sync_group(group)
+
+    def _stage_scales(self, tile: Tile) -> None:
+        """The last tile's were read before its last box's barrier."""
+        scales = self.arrays.matrix("row_scale", dict(self.spec.epilogue.terms)["row_scale"])
+        # Read afresh, or what follows from it would take registers from tile to tile.
+        thread = ptx.asm("mov.u32 $0, %tid.x;", [Int32])[0] & 127
+        places = [thread + start for start in range(0, self.layout.columns, 128)]
+        read = [
+            numbers.fetch(scales.dtype, scales.at(0, tile.col + place), tile.col_end - tile.col > place)
+            for place in places
+        ]
+        for place, bits in zip(places, read, strict=True):
+            ptx.asm("st.shared.b32 [$0], $1;", inputs=[self.scales + place * 4, bits])
+
+    def take(self, col: int) -> dict[Any, Any]:
+        """As `StagedTerms.take`, for the terms that are `loaded` here."""
+        first = self.scales + (col + (cute.arch.lane_idx() & 3) * 2) * 4
+        text, blocks = "ld.shared.v2.b32 {$0, $1}, [$2];", range(0, self.box.columns, 8)
+        return {
+            (name, 0): [ptx.asm(text, [Int32] * 2, [first + j * 4]) * 2 for j in blocks]
+            for name in self.loaded
+        }
 
     def write(self, shared: Int32, turn: Int32, fours: list[list[Any]]) -> list[list[Any]]:
         """Fill the buffers after the one at `shared`, and return the values for that one."""

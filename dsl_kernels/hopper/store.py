@@ -67,15 +67,15 @@ class StagedStore:
         col: int,
         turns: Turns,
     ) -> Turns:
-        buffer, laps = turns
+        (buffer, laps), set_bytes = turns, len(self.layout.results) * self.layout.buffer_bytes
         for i, offset in enumerate(epilogue.row_offsets):
             number = col // self.columns * len(epilogue.row_offsets) + i
             loaded: dict[Any, Any] = {}
             if self.terms:
                 loaded, laps = self.terms.take(number, laps, epilogue.formula)
-            shared = self.block.buffers(self.group) + buffer * (
-                len(self.layout.results) * self.layout.buffer_bytes
-            )
+            if self.further:
+                loaded |= self.further.take(col)
+            shared = self.block.buffers(self.group) + buffer * set_bytes
             results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8), loaded)
             if self.further:
                 results = self.further.write(shared, buffer, results)
