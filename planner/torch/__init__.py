@@ -3,7 +3,8 @@
 # These register every operator, without which an exported program cannot be loaded.
 import planner.autograd.embeddings
 import planner.autograd.experts
-import planner.autograd.jagged  # noqa: F401
+import planner.autograd.jagged
+import planner.autograd.products  # noqa: F401
 from planner.torch.drop_ins import grouped_mm
 from planner.torch.huggingface import register_transformers
 
