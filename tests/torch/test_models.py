@@ -150,7 +150,7 @@ def test_an_unknown_flag_is_refused_before_any_call():
     ("name", "quantisation", "message"),
     [
         ("gpt-oss", transformers.Mxfp4Config, "Mxfp4GptOssExperts"),
-        ("mixtral", transformers.FineGrainedFP8Config, "FP8Experts: down_proj is quantised"),
+        ("mixtral", transformers.FineGrainedFP8Config, "FP8Experts: its 48 gates end inside a block"),
     ],
 )
 def test_quantised_experts_are_refused_before_their_weights_load(name, quantisation, message, monkeypatch):

@@ -15,6 +15,7 @@ from planner.api.layers import embedding_bag, moe
 from planner.autograd.glue import is_autocasting
 from planner.model.errors import UnsupportedError
 from planner.ops.repeats import replayed
+from planner.torch.huggingface import fp8
 from planner.torch.huggingface.gates import activation_of, has_default_gate
 
 _UNDERSTOOD = {
@@ -65,8 +66,17 @@ def check_flags(experts: Any) -> None:
 
 
 def check_type(experts: Any, name: str, weight: Any) -> None:
-    if weight.dtype not in _WEIGHT_TYPES:
+    if weight.dtype in _WEIGHT_TYPES:
+        return
+    if not fp8.is_fp8(experts, name):
         refuse(experts, f"{name} is quantised to {weight.dtype}", "dequantise the model, or use another")
+    if (
+        experts.has_gate
+        and experts.block_size
+        and (rows := experts.down_proj.shape[2]) % experts.block_size[0]
+    ):
+        cause = f"its {rows} gates end inside a block of scales, so gate_up_proj_scale_inv does not fit"
+        refuse(experts, cause, "read the checkpoint with planner.Quantized.from_checkpoint")
 
 
 def _field(experts: Any, name: str) -> Any:
@@ -110,12 +120,13 @@ def _stored_moe(
     activation: Any,
     is_transposed: bool,
     batch_invariant: bool,
+    precision: str | None,
 ) -> Tensor:
     """Keyed on the parameters as they are stored, so that a replay makes no view of them."""
     if not is_transposed:  # stored as torch.nn.Linear stores them
         w_in, w_out = w_in.mT, w_out.mT
     options = {"activation": activation, "bias_in": bias_in, "bias_out": bias_out}
-    return moe(x, w_in, w_out, ids, weights, batch_invariant=batch_invariant, **options)
+    return moe(x, w_in, w_out, ids, weights, precision=precision, batch_invariant=batch_invariant, **options)
 
 
 def forward(
@@ -124,6 +135,7 @@ def forward(
     top_k_index: Tensor,
     top_k_weights: Tensor,
     batch_invariant: bool = False,
+    precision: str | None = None,
 ) -> Tensor:
     check_flags(experts)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
@@ -131,13 +143,12 @@ def forward(
     activation, bias_in, bias_out = activation_of(experts), None, None
     if experts.has_bias:
         bias_in, bias_out = _parameter(experts, f"{first}_bias"), _parameter(experts, "down_proj_bias")
-    layer = w_in, w_out, bias_in, bias_out, activation, bool(experts.is_transposed), batch_invariant
-    dtype = hidden_states.dtype
-    x = (
-        hidden_states
-        if dtype == w_in.dtype or is_autocasting(hidden_states)
-        else hidden_states.to(w_in.dtype)
-    )
+    dtype, x, matrices = hidden_states.dtype, hidden_states, (w_in, w_out)
+    if w_in.dtype not in _WEIGHT_TYPES:
+        matrices = fp8.weight_of(experts, first), fp8.weight_of(experts, "down_proj")
+    else:
+        x, precision = x if dtype == w_in.dtype or is_autocasting(x) else x.to(w_in.dtype), None
+    layer = *matrices, bias_in, bias_out, activation, bool(experts.is_transposed), batch_invariant, precision
     if not _field(experts, "has_post_expert_norm"):
         out = _stored_moe(x, top_k_index, top_k_weights, *layer)
         return out if out.dtype == dtype else out.to(dtype)  # even a `to` that does nothing takes time

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
 from planner.model.errors import InvalidProblemError
+from planner.torch.huggingface.fp8 import take_linear_layers
 from planner.torch.huggingface.layers import check_flags, check_type, refuse
 
 NAME = "planner"
@@ -68,9 +69,11 @@ def _our_layers(part: Any) -> list[Any]:
 
 
 def _check(model: Any) -> None:
-    """A dense model, or a dense part such as a vision tower, has nothing to run and passes."""
-    for part in _our_parts(model):
+    """A dense model, or a dense part such as a vision tower, has no experts to run and passes."""
+    parts = _our_parts(model)
+    for part in parts:
         _check_part(part, model.use_kernels)
+    take_linear_layers(model, parts)
 
 
 def _check_part(part: Any, uses_kernels: bool) -> None:
