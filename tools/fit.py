@@ -57,6 +57,7 @@ class Timing(NamedTuple):
     label: str
     microseconds: float
     pieces: list[Piece]
+    margin: float = 0
 
 
 def read(paths: Iterable[Path]) -> Iterator[Timing]:
@@ -69,7 +70,7 @@ def read(paths: Iterable[Path]) -> Iterator[Timing]:
                     pieces = cublas_timing.pieces(candidate.problem, candidate.device, candidate.detail[0])
                 else:
                     pieces = cutlass_timing.pieces(candidate.problem, candidate.device, candidate.detail)
-                yield Timing(number, family, candidate.config, time, pieces)
+                yield Timing(number, family, candidate.config, time, pieces, candidate.margin)
 
 
 class Sample:
@@ -111,12 +112,27 @@ class Sample:
         """By family: for each problem, the predicted winner's time over the true winner's."""
         by_problem = defaultdict(list)
         for timing, guess in zip(self.timings, self.predict(tables), strict=True):
-            by_problem[timing.family, timing.problem].append((guess, timing.microseconds))
+            by_problem[timing.family, timing.problem].append(
+                (guess * (1 - timing.margin), timing.microseconds)
+            )
         regrets = defaultdict(list)
         for (family, _), pairs in sorted(by_problem.items()):
             for name in ("all", family):
                 regrets[name].append(min(pairs)[1] / min(time for _, time in pairs))
         return regrets
+
+    def errors_of_gains(self, tables: Tables) -> dict[str, float]:
+        """By cuBLAS's family: the median error of its time over that of our predicted best."""
+        predicted = self.predict(tables)
+        errors = np.log(predicted / self.times)
+        slowest_first = [row for row in np.argsort(-predicted) if self._ours[row]]
+        ours = {self._problems[row]: errors[row] for row in slowest_first}
+        found = {}
+        for name in self.work.keys() & constants.CUBLAS.keys():
+            rows = (row for row in self.work[name][0] if self._problems[row] in ours)
+            if gaps := [abs(errors[row] - ours[self._problems[row]]) for row in rows]:
+                found[name] = float(-np.expm1(-np.median(gaps)))
+        return found
 
     def weighted(self, errors: np.ndarray) -> np.ndarray:
         weights = self._weights * self._ours
@@ -127,6 +143,7 @@ class Sample:
 def fit(sample: Sample, present: Tables, pull: float) -> Tables:
     """The unknowns are the logarithms of the factors by which the constants change."""
     keys = [(name, field) for name in sample.work for field in present[name] if (name, field) != _FIXED]
+    keys = [key for key in keys if key[1] != "error"]
 
     def tables_at(changes: np.ndarray) -> Tables:
         tables = {name: dict(table) for name, table in present.items()}
@@ -140,7 +157,10 @@ def fit(sample: Sample, present: Tables, pull: float) -> Tables:
         softened = errors * np.sqrt(2 * _OUTLIER / (np.hypot(errors, _OUTLIER) + _OUTLIER))
         return np.concatenate([softened, pull * changes])
 
-    return tables_at(least_squares(residuals, np.zeros(len(keys)), ftol=1e-4, max_nfev=_MOST_STEPS).x)
+    fitted = tables_at(least_squares(residuals, np.zeros(len(keys)), ftol=1e-4, max_nfev=_MOST_STEPS).x)
+    for name, error in sample.errors_of_gains(fitted).items():
+        fitted[name]["error"] = error
+    return fitted
 
 
 def report(sample: Sample, fitted: Tables) -> str:

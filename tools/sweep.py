@@ -34,7 +34,7 @@ from planner.backends.base import Candidate, innermost_batch
 from planner.backends.cutlass.choices import choices
 from planner.bench.chooser import JUDGED_SEED, log_uniform, random_problems, uneven
 from planner.bench.toolkit import Toolkit, open_toolkit
-from planner.bench.workloads import Arrays, Listed, Product, Ragged, Stored, Workload, models, table
+from planner.bench.workloads import Arrays, Listed, Packed, Product, Ragged, Stored, Workload, models, table
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
 from planner.model.problem import Operand
@@ -64,7 +64,7 @@ class Gathered(Ragged):
     """Its rows come from a quarter as many tokens."""
 
 
-WORKLOADS = {kind.__name__: kind for kind in (Product, Ragged, Listed, Varied, Gathered)}
+WORKLOADS = {kind.__name__: kind for kind in (Product, Packed, Ragged, Listed, Varied, Gathered)}
 
 
 def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Workload]]]:
@@ -95,6 +95,11 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         side = partial(size, 32, size(128, 4096), 8)
         return Listed(tuple((side(), side(), side()) for _ in range(size(4, 64))))
 
+    def tiny() -> Workload:
+        m, n, k = (size(2, 32) for _ in range(3))
+        dtype = pick(["float64", "complex128", "float32", "complex64", "bfloat16"])
+        return Packed(m, n, k, size(10**6, 10**7) // (m * n), dtype=dtype)
+
     def layer() -> tuple[int, int, int]:
         return size(512, 16384, 128), size(768, 16384, 256), size(512, 8192, 128)
 
@@ -107,8 +112,8 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
             lambda: Product(2 ** generator.randrange(10), size(1024, 32768, 512), size(512, 16384, 512)),
         ),
         "layers": (
-            8,
-            lambda: Product(size(8, 4096), size(2048, 131072, 256), size(768, 32768, 256)),
+            40,
+            lambda: Product(size(1, 8192), size(768, 65536, 128), size(768, 24576, 128)),
         ),
         "large": (5, lambda: Product(size(2048, 32768, 512), size(768, 16384, 256), size(768, 16384, 256))),
         "batched": (
@@ -124,6 +129,7 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         "weight gradient": (2, lambda: Ragged(*experts(32, 2048), "weight gradient")),
         "sequences": (2, sequences),
         "list": (1, listed),
+        "tiny": (4, tiny),
     }
 
 

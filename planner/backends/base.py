@@ -120,6 +120,7 @@ class Candidate:
     notes: tuple[str, ...] = ()  # what explain() should say, such as copies
     detail: Any = field(default=None, compare=False)  # whatever the backend wants back in build()
     measured: float | None = None  # seconds, on a problem of about this size, if tuning picked it
+    margin: float = 0  # the share of its time that another must be predicted to save
 
     @property
     def label(self) -> tuple[str, str]:

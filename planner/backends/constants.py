@@ -29,6 +29,7 @@ class HopperConstants(Constants):
     boundaries, search, group: finding the first tile's group, a later one's, and scanning past a group.
     fp8_mma: the promotion to float32. fp8_alone, lone_epilogue: more, with no second warpgroup.
     gather_stall: arithmetic beside warps that gather. addend: a bias or a scale.
+    staged, late, c: a term of the result's shape by TMA, more if it waits for a slot, or by threads.
     handover: between ping-pong warpgroups. hidden_share: what shows of an epilogue beside the other's stages.
     uneven_static, uneven_dynamic, drawn_ahead, longest_tile: the tiles that the slowest block falls behind.
     reread: what L2 does not keep from wave to wave. drift, unshared: nor for blocks that are out of step.
@@ -37,11 +38,11 @@ class HopperConstants(Constants):
 
 
 class FittedConstants(Constants):
-    """band_line, swept_line: asked of L2, of the operand that a whole wave reads and of the other.
-    band_multicast, lone_line: more, where SMs of one group do not merge their requests.
-    element, and after it unswapped to loaded: the epilogue. late: terms that found no slot before it.
-    exchange, team, sent: adding parts in a cluster. stream, part, streamed: through scratch.
-    crowded: starting once the kernel before has left. The others are as in `HopperConstants`."""
+    """asked_line: any that is asked of L2. band_line, swept_line: more for one that no other SM of the group
+    asks for, of the operand that a whole wave reads and of the other. band_multicast: more again.
+    element, activation, addend, staged, late, loaded: the epilogue, and its terms by the way that they come.
+    exchange, team, huge, sent: adding parts in a cluster. stream, part, streamed: through scratch.
+    crowded: starting only once the kernel before has left. The others are as in `HopperConstants`."""
 
 
 class PortableConstants(Constants):
@@ -60,7 +61,8 @@ class PassConstants(Constants):
 class CublasConstants(Constants):
     """straddling: lines that are not whole. ramp: idle SMs in the first and last waves, for the root of the
     arithmetic's microseconds. epilogue: of the result's write, as the tensor cores wait for it. reread: what
-    L2 does not keep. stage: for each line of an unsplit K. split_root: for their number's root, if split."""
+    L2 does not keep. stage: for each line of an unsplit K. split_root: for their number's root, if split.
+    error: the median error of a predicted gain over this family. It is measured after the fit."""
 
 
 class CublasPassConstants(Constants):

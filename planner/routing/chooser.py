@@ -60,8 +60,13 @@ def backends_for(backend: Any) -> tuple[Backend, ...]:
 
 
 def ranked(candidates: Sequence[Candidate]) -> tuple[Candidate, ...]:
-    """Fastest first, but scratch counts: one that would take a tenth of the GPU must be a tenth faster."""
-    return tuple(sorted(candidates, key=lambda c: c.seconds * (1 + c.workspace / max(c.device.memory, 1))))
+    """Fastest first, less its margin. Scratch counts: a tenth of the GPU must save a tenth of the time."""
+
+    def price(candidate: Candidate) -> float:
+        scratch = candidate.workspace / max(candidate.device.memory, 1)
+        return candidate.seconds * (1 - candidate.margin) * (1 + scratch)
+
+    return tuple(sorted(candidates, key=price))
 
 
 def choose(problem: Problem, device: Device, backends: Sequence[Backend], briefly: bool = False) -> Choice:

@@ -74,6 +74,7 @@ class CublasBackend:
                 max(way.workspace for way in routes),
                 _notes(problem, routes),
                 detail=routes,
+                margin=timing.margin(problem, routes[0]),
             )
         ]
 

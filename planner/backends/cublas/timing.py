@@ -16,9 +16,17 @@ from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form, Problem
 
 _FEW_ROWS, _SHALLOW_K, _MANY_RESULTS = 16, 8, 50_000  # About where its choice of kernel changes.
+_FEW_ALIGNED_ROWS = 256  # Up to here the memory bounds a layer.
+_TINY_SIDE, _MANY_TINY_ROWS = 32, 4096  # Its smallest tiles are then mostly empty, in any type.
 _LARGE_TILE = 128 * 256
 # Its shorter and longer sides, where they are not 32.
-_SMALLEST_TILE = {"aligned": (8, 64), "int8": (8, 64), "vector": (1, 1), "few singles": (16, 16)}
+_SMALLEST_TILE = {
+    "aligned": (8, 64),
+    "few aligned": (8, 64),
+    "int8": (8, 64),
+    "vector": (1, 1),
+    "few singles": (16, 16),
+}
 
 
 class GemmWork(NamedTuple):
@@ -94,6 +102,13 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
     ]
 
 
+def margin(problem: Problem, way: Route) -> float:
+    """Where cuBLAS runs the call as it is, it is what the user had: a gain must exceed the model's error."""
+    if problem.form is not Form.DENSE or len(problem.batch) > 1 or way.workspace:
+        return 0
+    return constants.CUBLAS[_family(problem, way, problem.m, problem.n)].error
+
+
 def _matrices(way: Route) -> tuple[tuple[str, Matrix, str], ...]:
     return ("a", way.a, way.dtype), ("b", way.b, way.dtype), ("out", way.product, way.product_dtype)
 
@@ -103,6 +118,8 @@ def _straddles(matrix: Matrix, dtype: str) -> float:
 
 
 def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
+    if max(columns, problem.k) <= _TINY_SIDE and problem.batch[-1] * rows > _MANY_TINY_ROWS:
+        return "tiny matrices"
     if way.dtype in ("float64", "complex128", "int8"):
         return way.dtype
     if way.dtype not in HALF and problem.precision != "tf32":
@@ -113,7 +130,7 @@ def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
         steps += [problem[name].alignment] * (matrix.scratch is None)
     alignment = gcd(FULL_ALIGNMENT, *steps)
     if alignment == FULL_ALIGNMENT:
-        return "aligned"
+        return "few aligned" if min(rows, columns) <= _FEW_ALIGNED_ROWS else "aligned"
     if problem.k == 1:
         return "outer"
     if 1 in (rows, columns):

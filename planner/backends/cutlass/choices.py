@@ -10,6 +10,7 @@ from math import ceil, isqrt
 from typing import Final
 
 from dsl_kernels.elements import COMPLEX, HALF, exact_integer_depth
+from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.hopper.config import LINE_BYTES
 from planner.backends.cutlass import scaled_menu
 from planner.backends.cutlass.fitted_menu import KERNELS, fitted_choices
@@ -115,9 +116,10 @@ def _fitted(problem: Problem, device: Device) -> Iterable[Choice]:
 
 
 def _is_best_fitted(problem: Problem) -> bool:
-    """Other tiles win only on small or shallow products, and on those that need many parts of K."""
-    is_thin = max(problem.m, problem.n) < _LEAST_FITTED_SIDE
-    return problem.batch[-1] == 1 and problem.k >= _LEAST_FITTED_SIDE and not is_thin
+    """Other tiles win only on small or shallow products, long epilogues, or many parts of K."""
+    is_large = min(problem.k, max(problem.m, problem.n)) >= _LEAST_FITTED_SIDE
+    is_light = ACTIVATIONS[problem.activation].selects and not problem["c"]
+    return problem.batch[-1] == 1 and is_large and is_light
 
 
 def _suits_the_groups(problem: Problem, choice: Choice) -> bool:

@@ -38,20 +38,7 @@ KERNELS: Final = (
     _kernel(True, 128, 256, False, 1, 1),
     _kernel(True, 64, 256, True, 1, 2),
     _kernel(True, 128, 256, False, 1, 2),
-    _kernel(True, 128, 192, True, 2, 1),
-    _kernel(True, 256, 160, False, 1, 2),
-    _kernel(True, 64, 256, True, 1, 4),
-    _kernel(True, 128, 256, False, 1, 4),
-    _kernel(False, 128, 256, False, 1, 1),
     _kernel(False, 128, 256, False, 2, 1),
-    _kernel(False, 128, 256, False, 1, 2),
-    _kernel(False, 128, 192, True, 2, 1),
-    _kernel(False, 128, 192, True, 1, 2),
-    _kernel(False, 64, 256, True, 1, 1),
-    _kernel(False, 64, 256, True, 2, 1),
-    _kernel(False, 192, 128, True, 1, 1),
-    _kernel(False, 192, 128, True, 2, 1),
-    _kernel(False, 256, 160, False, 1, 1),
 )
 
 

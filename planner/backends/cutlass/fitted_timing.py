@@ -13,7 +13,7 @@ from dsl_kernels.operands import ROW
 from dsl_kernels.spec import GemmSpec
 from planner.backends.constants import FittedConstants
 from planner.backends.cost import effort_of, evicted_share, overlapped, positive, smaller
-from planner.backends.cutlass.fitting import count_slots
+from planner.backends.cutlass.fitting import GROUP_SMS, count_slots
 from planner.backends.cutlass.hopper_timing import misfit
 from planner.backends.cutlass.orientation import strides_of
 from planner.backends.cutlass.routes import BAND_ELEMENTS
@@ -54,7 +54,7 @@ class FittedWork(NamedTuple):
     stages: float
     last_stages: float
     pingpong: float
-    clustered: float
+    huge: float  # Whether a cluster takes half of a group of SMs.
     crowded: float  # Whether too few SMs are idle for a kernel like it to start early.
 
     # For one block and stage. Lines are 128 bytes. The band's operand is the one that a wave has all of.
@@ -63,10 +63,11 @@ class FittedWork(NamedTuple):
     shared_lines: float
     filled_lines: float
     padding_lines: float
-    band_lines: float
-    band_multicast: float
+    band_lines: float  # Asked of L2, as are the next.
     swept_lines: float
-    swept_readers: float
+    band_multicast: float
+    band_misses: float  # Those of them that no other SM of the group asks for at the same time.
+    swept_misses: float
     straddling: float
 
     # For one block and tile, in thousands.
@@ -86,20 +87,20 @@ class FittedWork(NamedTuple):
     write_us: float
 
     def microseconds(self, c: FittedConstants) -> float:
+        filling = self.filled_lines * c.filled_line_ns + self.padding_lines * c.padding_line_ns
         own = overlapped(
             _SHARPNESS,
             self.mma_us * c.mma_factor,
-            (c.stage_ns + self.shared_lines * c.shared_line_ns + self.filled_lines * c.filled_line_ns) / 1e3,
+            (c.stage_ns + self.shared_lines * c.shared_line_ns + filling) / 1e3,
             c.latency_us / self.ring,
         )
-        band = c.band_line_ns + self.band_multicast * c.band_multicast_ns
-        swept = c.swept_line_ns + c.lone_line_ns / self.swept_readers
-        l2 = (self.band_lines * band + self.swept_lines * swept) * (1 + self.straddling * c.straddling_factor)
-        l2, padding = l2 / 1e3, self.padding_lines * c.padding_line_ns / 1e3
-        stage = overlapped(_SHARPNESS, own, l2 + padding)
-        last_stage = overlapped(_SHARPNESS, own, l2 * self.last_share + padding)
+        l2 = (self.band_lines + self.swept_lines) * c.asked_line_ns + self.band_misses * c.band_line_ns
+        l2 += self.band_lines * self.band_multicast * c.band_multicast_ns
+        l2 = (l2 + self.swept_misses * c.swept_line_ns) * (1 + self.straddling * c.straddling_factor)
+        stage = overlapped(_SHARPNESS, own, l2 / 1e3)
+        last_stage = overlapped(_SHARPNESS, own, l2 * self.last_share / 1e3)
 
-        each = c.element_ns + self.unswapped * c.unswapped_ns + self.activated * c.activation_ns
+        each = c.element_ns + self.activated * c.activation_ns
         each += self.addends * c.addend_ns + self.staged_terms * c.staged_ns + self.late_terms * c.late_ns
         each += self.loaded_terms * c.loaded_ns
         epilogue = self.elements * each * (1 + self.pingpong * c.lone_epilogue_factor) / 1e3
@@ -112,26 +113,35 @@ class FittedWork(NamedTuple):
         )
         busy = overlapped(c.memory_sharpness, self.full_waves * tile, memory * (1 - self.last_tiles))
         busy += overlapped(c.memory_sharpness, self.last_stages * last_stage, memory * self.last_tiles)
+        busy *= 1 + self.unswapped * c.unswapped_factor
         return self._start(c) + busy + self._reduction(c) + epilogue / self.teams + self._lost_to_power(c)
 
     def _start(self, c: FittedConstants) -> float:
         ramp = self.read_us / (self.read_us + _RAMP_US)
-        return c.launch_us + self.clustered * c.cluster_us + ramp * (c.ramp_us + self.crowded * c.crowded_us)
+        return c.launch_us + self.crowded * ramp * c.crowded_us
 
     def _reduction(self, c: FittedConstants) -> float:
         sent = self.elements * (1 - 1 / self.teams)
-        across = (self.teams > 1) * c.exchange_us + (self.teams - 1) * c.team_us + sent * c.sent_ns / 1e3
+        across = (
+            (self.teams > 1) * c.exchange_us
+            + (self.teams - 1) * c.team_us
+            + self.huge * c.huge_us
+            + sent * c.sent_ns / 1e3
+        )
         parts = (self.streamed - 1) * c.part_us + self.streamed * self.elements * c.streamed_ns / 1e3
         return across + (self.streamed > 1) * (c.stream_us + parts)
 
     def _lost_to_power(self, c: FittedConstants) -> float:
         """The GPU lowers its clock as it nears its power limit, so energy costs time, whatever overlaps."""
-        lines = self.shared_lines * c.power_shared_line_ns + self.band_lines * c.power_band_line_ns
-        lines += self.swept_lines * c.power_swept_line_ns
         stages = self.full_waves * self.stages + self.last_share * self.last_stages
-        lost = stages * (self.mma_us * c.power_mma_factor + lines / 1e3)
-        lost += self.reread_us * c.power_reread_factor
+        lost = stages * self.mma_us * c.power_mma_factor + self.reread_us * c.power_reread_factor
         return lost * (1 + c.sustained_factor * lost / (lost + c.sustained_us))
+
+
+def _unmerged(panels: Any, cluster: Any) -> Any:
+    """The share of a group's requests that are distinct, if each cluster reads one of so many panels."""
+    clusters = GROUP_SMS / cluster
+    return panels / (panels + clusters - 1)
 
 
 def sides_of(problem: Problem, swapped: Any) -> tuple[Any, Any]:
@@ -150,13 +160,15 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
     steps = -(-n // 8) / (pieces * t.cluster_n)
     widest = -8 * (-steps // 1)
     width = widest + (8 * steps - widest) * full / (full + 1)
-    padding = (row_tiles * height - m) / cluster * (1 + full / row_tiles) / (1 + full)
+    padding = smaller(row_tiles * height - m, t.rows) / t.cluster_n * (1 + full / row_tiles) / (1 + full)
 
     rows_banded = t.swapped != (problem.m <= problem.n)
     a_lines, b_lines = t.rows / t.cluster_n, width / t.cluster_m
     band_lines = b_lines + rows_banded * (a_lines - b_lines)
     band_side = width * t.cluster_n + rows_banded * (height - width * t.cluster_n)
     band = smaller(pieces + rows_banded * (row_tiles - pieces), BAND_ELEMENTS / band_side)
+    swept_lines, swept = a_lines + b_lines - band_lines, smaller(tiles, slots) / band
+    parts = streamed ** (1 / (1 + full))
     swept_side = height + width * t.cluster_n - band_side
     wave_bytes = (band * band_side + slots / band * swept_side) * (problem.k * size)
     a_bytes, b_bytes, _, out_bytes = operand_bytes_of(problem)
@@ -173,7 +185,7 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
         stages=stages,
         last_stages=-(-stages // splits),
         pingpong=t.pingpong,
-        clustered=cluster > 1,
+        huge=cluster * teams > 6,
         crowded=2 * tiles * splits * cluster > device.sms,
         ring=smaller(t.ring_lines // (t.rows + widest), MAX_STAGES),
         mma_us=stage_time(t.rows * width, size, device.peak(problem.a.dtype) / device.sms),
@@ -181,9 +193,10 @@ def work_of(problem: Problem, device: Device, t: Tiles, pieces: Any, teams: Any,
         filled_lines=t.rows + width,
         padding_lines=padding,
         band_lines=band_lines,
+        swept_lines=swept_lines,
         band_multicast=t.cluster_m + rows_banded * (t.cluster_n - t.cluster_m) > 1,
-        swept_lines=a_lines + b_lines - band_lines,
-        swept_readers=band,
+        band_misses=band_lines * _unmerged(band * parts, cluster * teams),
+        swept_misses=swept_lines * _unmerged(swept * parts, cluster * teams),
         straddling=sum(misfits) / 2,
         elements=t.rows * width / 1e3,
         unswapped=1 - t.swapped,

@@ -9,8 +9,10 @@ from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import MAX_EXTENT
 
-_EARLY_BYTES: Final = 6 << 20  # About what the memory delivers between two kernels.
-_GROUP_SMS: Final = 16
+# Weights to fetch early, for at most so many rows. The first is about what the memory delivers between two
+# kernels. With more rows the memory is not the limit, and they only delay the first stages.
+_EARLY_BYTES: Final = ((128, 7 << 20), (320, 3 << 20), (MAX_EXTENT, 0))
+GROUP_SMS: Final = 16
 
 
 def count_slots(sms: int, cluster: Any) -> Any:
@@ -18,7 +20,7 @@ def count_slots(sms: int, cluster: Any) -> Any:
 
     The driver could tell, but the count decides a sum's order, which should not differ between equal GPUs.
     """
-    grouped = sms * 10 // 11 * (_GROUP_SMS // cluster) // _GROUP_SMS
+    grouped = sms * 10 // 11 * (GROUP_SMS // cluster) // GROUP_SMS
     return grouped + (cluster <= 2) * (sms // cluster - grouped)
 
 
@@ -59,6 +61,8 @@ def fitted(geometry: Geometry, spec: GemmSpec, choice: Choice, device: Device) -
     readers, lines = row_tiles, steps * config.narrowing * config.cluster_n
     if choice.swapped:
         readers, lines = pieces, config.m * config.cluster_m
-    early = _EARLY_BYTES // (ceil_div(clusters, readers) * max(lines, 1) * LINE_BYTES)
+    rows = geometry.n if choice.swapped else geometry.m
+    early = next(size for most, size in _EARLY_BYTES if rows <= most)
+    early //= ceil_div(clusters, readers) * max(lines, 1) * LINE_BYTES
     fit = Fit(pieces, whole, teams, *layout.fitted_stages(steps * config.narrowing), early, int(readers == 1))
     return geometry._replace(blocks=clusters * config.cluster, splits=splits, fit=fit)
