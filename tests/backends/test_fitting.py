@@ -18,7 +18,7 @@ from planner.gpu import driver
 from planner.model import devices
 from tools import fit, sweep
 
-PROBLEMS = list(islice(sweep.problems(seed=1), 80))
+PROBLEMS = list(islice(sweep.problems(seed=1), 120))
 
 
 def predictions(workload):
