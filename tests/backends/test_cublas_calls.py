@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from nvmath.bindings import cublas
+from nvmath.bindings import cublas, cublasLt
 
 import planner
 from dsl_kernels.operands import Addresses
@@ -71,6 +71,7 @@ def blas(fake_cuda, monkeypatch):
     for name in vars(Blas):
         if not name.startswith("_"):
             monkeypatch.setattr(cublas, name, getattr(blas, name))
+    monkeypatch.setattr(cublasLt, "create", object)
     monkeypatch.setattr(cublas, "cuBLASError", BlasError)
     monkeypatch.setattr(handles, "this_thread", handles._Thread())
     monkeypatch.setattr(handles, "_idle", defaultdict(list))

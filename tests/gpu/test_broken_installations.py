@@ -80,6 +80,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(handles, "this_thread", handles._Thread())
     monkeypatch.setattr(handles, "_idle", defaultdict(list))
     monkeypatch.setattr("nvmath.bindings.cublas.create", lambda: machine.cublas.create())
+    monkeypatch.setattr("nvmath.bindings.cublasLt.create", lambda: 1)
     monkeypatch.setattr("nvmath.bindings.cublas.set_math_mode", lambda handle, mode: None)
     monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=machine.cupy, __version__="14.0.0"))
     for function in CACHED:

@@ -1,4 +1,4 @@
-"""Calls gemmEx through nvmath's bindings: CuPy's own refuse to run in a capture."""
+"""Calls gemmEx or cuBLASLt through nvmath's bindings: CuPy's own refuse to run in a capture."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any
 
 from dsl_kernels.elements import COMPLEX, ELEMENTS, HALF, ITEMSIZE
 from planner.backends.cublas import handles
+from planner.backends.cublas.bucketed import FEWEST_ROWS, MOST_ROWS, Shape
 from planner.backends.cublas.handles import nvmath
 from planner.backends.cublas.routes import Route
 from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.errors import UnsupportedError
-from planner.model.problem import MAX_EXTENT, Problem
+from planner.model.layouts import FULL_ALIGNMENT
+from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Problem
 
 Report = dict[str, Any] | None  # for `last_run`
 # gemm(m, n, k, batch, a, b, product, alpha, beta, stream)
@@ -80,6 +82,17 @@ def _scalar_parts(dtype: str, alpha: Any, beta: Any) -> tuple[Any, ...]:
     return tuple([part * float("inf") if abs(part) > _FLOAT32_MAX else part for part in parts])
 
 
+def _shape_for_lt(problem: Problem, way: Route, device: Device) -> Shape | None:
+    """For one 16-bit product in which only the rows vary, along no contiguous axis."""
+    if way.dtype not in HALF or problem.batch[-1] != 1 or RAGGED_AXES.get(problem.form, "m") != "m":
+        return None
+    if not (way.a.row_major and way.product.row_major):
+        return None
+    types = _data_type(way.dtype), _data_type(way.product_dtype)
+    leading = way.a.leading, way.b.leading, way.product.leading
+    return Shape(*types, problem.n, problem.k, *leading, way.b.row_major, device.sm_limit)
+
+
 def bind(problem: Problem, way: Route, device: Device) -> Gemm:
     """For the current GPU."""
     cublas, index, this_thread = nvmath().bindings.cublas, driver.current_index(), handles.this_thread
@@ -90,7 +103,8 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
     step = _STEP_BYTES // ITEMSIZE[way.dtype] if is_narrow and device.capability >= (9, 0) else 0
     scalars = struct.Struct(_SCALAR_CODES.get(way.dtype, "f") * (4 if way.dtype in COMPLEX else 2))
     dtype, product_type = _data_type(way.dtype), _data_type(way.product_dtype)
-    sm_target = device.sm_limit
+    sm_target, shape = device.sm_limit, _shape_for_lt(problem, way, device)
+    to_beta = scalars.size // 2
 
     # cuBLAS is column-major, so a row-major product is computed as its transpose, b.T @ a.T.
     swap = way.product.row_major
@@ -123,27 +137,37 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
         if step and (parts := safe_splits(k, step, device.total_sms)):
             # Each part's sums lie in the workspace, so its size is the one way to limit their number.
             room = min(room, parts * m * n * batch * 4 // 256 * 256)
-        setting = stream, workspace.address, room, sm_target
-        if setting != own.setting or stream > driver.LEGACY_STREAM:  # whose handle a new stream may have
-            own.setting = None
-            cublas.set_stream(handle, stream)  # also resets the workspace
-            cublas.set_workspace(handle, workspace.address, room)
-            cublas.set_sm_count_target(handle, sm_target)
-            own.setting = setting
         try:
+            if (
+                shape
+                and FEWEST_ROWS <= m <= MOST_ROWS
+                and room == own.workspace_size  # Its algorithms are chosen for the whole of it.
+                and not (a | b | product) % FULL_ALIGNMENT
+                and own.matmul(shape).run(
+                    m, a, b, product, address, address + to_beta, workspace.address, stream
+                )
+            ):
+                return None
+            setting = stream, workspace.address, room, sm_target
+            if setting != own.setting or stream > driver.LEGACY_STREAM:  # whose handle a new stream may have
+                own.setting = None
+                cublas.set_stream(handle, stream)  # also resets the workspace
+                cublas.set_workspace(handle, workspace.address, room)
+                cublas.set_sm_count_target(handle, sm_target)
+                own.setting = setting
             # fmt: off
             if batch == 1:
                 cublas.gemm_ex(
                     handle, transpose_left, transpose_right, rows, columns, k, address,
                     first, dtype, left.leading,
-                    second, dtype, right.leading, address + scalars.size // 2,
+                    second, dtype, right.leading, address + to_beta,
                     product, product_type, way.product.leading, compute, algorithm,
                 )
             else:
                 cublas.gemm_strided_batched_ex(
                     handle, transpose_left, transpose_right, rows, columns, k, address,
                     first, dtype, left.leading, left.batch_stride,
-                    second, dtype, right.leading, right.batch_stride, address + scalars.size // 2,
+                    second, dtype, right.leading, right.batch_stride, address + to_beta,
                     product, product_type, way.product.leading, way.product.batch_stride,
                     batch, compute, algorithm,
                 )

@@ -9,19 +9,23 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import defaultdict
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from planner import arrays
 from planner.arrays.cupy_library import install_command
+from planner.backends.cublas.bucketed import Matmul
 from planner.gpu import driver
 from planner.model.errors import UnsupportedError
+
+_MOST_SHAPES = 1024  # of weights, for which a handle remembers Lt's algorithms
 
 
 @cache
 def nvmath() -> Any:
     try:
         import nvmath.bindings.cublas
+        import nvmath.bindings.cublasLt
     except ImportError as error:
         raise UnsupportedError("the cublas route needs nvmath-python: pip install nvmath-python") from error
     return nvmath
@@ -38,11 +42,11 @@ class Handle:
 
     def __init__(self, index: int) -> None:
         """For the current GPU."""
-        cublas = nvmath().bindings.cublas
+        cublas, lt = nvmath().bindings.cublas, nvmath().bindings.cublasLt
         try:
             with driver.relaxed_capture():
-                self.pointer = cublas.create()
-        except cublas.cuBLASError as error:
+                self.pointer, lt_handle = cublas.create(), lt.create()
+        except (cublas.cuBLASError, lt.cuBLASLtError) as error:
             raise UnsupportedError(
                 f"cuBLAS did not start ({error}): free some of the GPU's memory"
             ) from error
@@ -52,6 +56,7 @@ class Handle:
         self.workspace_size = (
             32 if driver.facts(index).capability >= (9, 0) else 4
         ) << 20  # as NVIDIA advises
+        self.matmul = lru_cache(_MOST_SHAPES)(partial(Matmul, nvmath(), lt_handle, self.workspace_size))
         self.setting: tuple[int, ...] | None = None  # the stream, workspace and SMs that it last had
         self._index = index
         self._workspaces: dict[int | None, Workspace] = {}  # by the stream's id; None for the default stream

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import planner
+from planner.backends.cublas import bucketed
 from planner.gpu import driver
 from planner.ops.adoption import rows_of
 from tests.support.arrays import COLUMNS, ROWS, NumPy, library_named, put
@@ -80,10 +82,10 @@ def test_the_layers_casts_keep_subnormals(source, dtype):
     np.testing.assert_array_equal(rows_of(array).cast(array, dtype).get().astype("float64"), values)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_the_bits_are_the_same_on_many_busy_streams_and_in_graphs(cupy, dtype):
+@pytest.mark.parametrize(("dtype", "rows"), [("float16", 64), ("float16", 67), ("float32", 64)])
+def test_the_bits_are_the_same_on_many_busy_streams_and_in_graphs(cupy, dtype, rows):
     library, values = library_named("cupy"), Values()
-    a, b = put("cupy", values.random((64, 32768), dtype)), put("cupy", values.random((32768, 64), dtype))
+    a, b = put("cupy", values.random((rows, 32768), dtype)), put("cupy", values.random((32768, 64), dtype))
     plan = planner.plan(a, b, out_dtype="float32", backend="cublas")
     first, pause = library.read(plan(a, b)), library.allocate(32)
     streams = [library.new_stream() for _ in range(8)]
@@ -129,9 +131,53 @@ def test_no_term_is_lost_where_the_splits_do_not_divide_k(dtype, layouts):
     )
     for k in depths:
         expected = a[:, :k].astype("float64") @ b[:k]
-        for m, n in ((1, 1), (1, 8), (8, 1), (32, 32), (64, 64), (128, 128)):
+        for m, n in ((1, 1), (1, 8), (8, 1), (32, 32), (64, 64), (67, 64), (128, 128)):
             found = planner.matmul(left[:m, :k], right[:k, :n], out_dtype="float32", backend="cublas")
             np.testing.assert_array_equal(found.get(), expected[:m, :n], f"{m} x {n} x {k}")
+
+
+BUCKETS = [*range(63, 82), *range(505, 530), 1025, 1055]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "n", "k", "layout"),
+    [
+        ("bfloat16", "bfloat16", 768, 512, COLUMNS),
+        ("bfloat16", "float32", 131, 77, ROWS),
+        ("float16", "float16", 64, 8192, ROWS),  # Few tiles and a long sum, which cuBLAS splits.
+    ],
+)
+def test_a_buckets_algorithm_serves_each_of_its_row_counts(monkeypatch, dtype, out_dtype, n, k, layout):
+    random, served, run = np.random.default_rng(0), [], bucketed.Matmul.run
+    monkeypatch.setattr(bucketed.Matmul, "run", lambda *call: served.append(run(*call)) or served[-1])
+    # The sums are exact in float32, and parts of them are not in 16 bits.
+    a, b = (random.integers(0, 5, shape).astype("float64") for shape in ((1056, k), (k, n)))
+    left, right = put("cupy", a.astype(dtype_of(dtype))), put("cupy", b.astype(dtype_of(dtype)), layout)
+    expected = (a @ b).astype(dtype_of(out_dtype)).astype("float32")
+    for rows in BUCKETS:
+        out = put("cupy", np.full((rows + 1, n), np.nan, dtype_of(out_dtype)))
+        planner.matmul(left[:rows], right, out=out[:rows], backend="cublas")
+        found = out.get().astype("float32")
+        np.testing.assert_array_equal(found[:rows], expected[:rows], f"{rows} rows")
+        assert np.isnan(found[rows]).all()
+    assert any(served)
+
+
+def test_the_bits_in_a_bucket_depend_on_no_order_of_calls(cupy):
+    values = Values()
+    a, b = (put("cupy", values.random(shape, "float16")) for shape in ((1056, 4096), (4096, 128)))
+    keywords = {"out_dtype": "float32", "backend": "cublas"}
+
+    def results(counts):
+        return {rows: planner.matmul(a[:rows], b, **keywords).get() for rows in counts}
+
+    rising = results(BUCKETS)
+    with ThreadPoolExecutor(1) as thread:  # which has a handle and choices of its own
+        falling = thread.submit(results, BUCKETS[::-1]).result()
+    for rows in BUCKETS:
+        np.testing.assert_array_equal(falling[rows], rising[rows], f"{rows} rows")
+    for rows in (67, 513):
+        np.testing.assert_array_equal(planner.plan(a[:rows], b, **keywords)(a[:rows], b).get(), rising[rows])
 
 
 # Of a (8, 32, 110) stack: windows along rows and down columns, and entries that lie between one another.
