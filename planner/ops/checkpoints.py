@@ -141,10 +141,15 @@ def _e2m1(values: Array, scales: Array, group: int, tensor_scale: Array = None) 
     return {"values": values, "scales": scales, "block": (1, group), "tensor_scale": tensor_scale, **types}
 
 
-def _fp8(config: _Fields, layer: _Layer) -> _Keywords:
+def _fp8_fields(config: _Fields) -> tuple[Any, bool]:
+    """The block, and whether scales are powers of two."""
     config.choice("fmt", None, "e4m3")
-    are_powers = config.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0"
-    read = _eight_bits(layer, config.block("weight_block_size"), ".weight_scale_inv .weight_scale")
+    return config.block("weight_block_size"), config.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0"
+
+
+def _fp8(config: _Fields, layer: _Layer) -> _Keywords:
+    block, are_powers = _fp8_fields(config)
+    read = _eight_bits(layer, block, ".weight_scale_inv .weight_scale")
     return (
         read | {"scale_dtype": POWER_OF_TWO} if are_powers and dtype_of(read["scales"]) == "uint8" else read
     )
@@ -336,6 +341,12 @@ METHODS: Final = {
     "awq": _Method(_awq, f"{_CALIBRATING} sym do_fuse fuse_max_seq_len modules_to_fuse"),
     "gptq": _Method(_gptq, _CALIBRATING),
 }
+
+
+def check_fp8_fields(config: Any) -> None:
+    """For a checkpoint whose tensors another library reads as fp8."""
+    _fp8_fields(fields := _Fields(config))
+    fields.finish(f"quant_method {METHODS['fp8'].harmless} {_SELECTING}")
 
 
 def read(tensors: Any, name: Any, config: Any) -> _Keywords:

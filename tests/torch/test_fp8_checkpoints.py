@@ -39,7 +39,8 @@ def drawn(shape, scale_dtype=torch.float32):
     return values, scales, values.float() * spread
 
 
-def twins(folder, name, scale_dtype=torch.float32):
+def twins(folder, name, scale_dtype=torch.float32, changes=None, fields=None, choice="planner"):
+    """`changes` maps the ends of keys to what becomes of those tensors."""
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(CONFIGS[name]()).save_pretrained(folder)
     file, settings = folder / "model.safetensors", json.loads((folder / "config.json").read_text())
@@ -54,22 +55,33 @@ def twins(folder, name, scale_dtype=torch.float32):
     twin = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
 
     (folder := folder / "fp8").mkdir()
-    save_file(plain | coded, folder / file.name)
+    tensors = plain | coded
+    for end, change in (changes or {}).items():
+        tensors |= {key: change and change(x).clone() for key, x in tensors.items() if key.endswith(end)}
+    save_file({key: x for key, x in tensors.items() if x is not None}, folder / file.name)
     method = {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
         "weight_block_size": [128, 128],
-    }
+    } | (fields or {})
     (folder / "config.json").write_text(json.dumps(settings | {"quantization_config": method}))
     return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="planner"
+        folder, dtype=torch.float32, experts_implementation=choice
     ), twin
 
 
-@pytest.mark.parametrize(("name", "scale_dtype"), [("dense", torch.bfloat16), ("experts", torch.float32)])
-def test_results_and_gradients_are_the_twins(tmp_path, name, scale_dtype):
-    model, twin = twins(tmp_path, name, scale_dtype)
+@pytest.mark.parametrize(
+    ("name", "scale_dtype", "fields"),
+    [
+        ("dense", torch.bfloat16, {}),
+        ("experts", torch.float32, {}),
+        ("experts", torch.float32, {"scale_fmt": "ue8m0"}),  # with scales that are no powers of two
+        ("experts", torch.float8_e8m0fnu, {"scale_fmt": "ue8m0"}),
+    ],
+)
+def test_results_and_gradients_are_the_twins(tmp_path, name, scale_dtype, fields):
+    model, twin = twins(tmp_path, name, scale_dtype, fields=fields)
     weights = [value for key, value in model.named_parameters() if key.endswith(("_proj", "_proj.weight"))]
     assert weights and all(weight.dtype == torch.float8_e4m3fn for weight in weights)
     found = []
@@ -99,6 +111,48 @@ def test_a_switch_gives_the_linear_layers_back(tmp_path):
     for choice, kind in (("eager", finegrained_fp8.FP8Linear), ("planner", fp8.Linear)):
         model.set_experts_implementation(choice)
         assert type(model.model.layers[0].self_attn.q_proj) is kind
+
+
+@pytest.mark.parametrize(
+    ("changes", "fields", "words"),
+    [
+        ({"q_proj.weight_scale_inv": None}, {}, "no tensor for .*q_proj.weight_scale_inv"),
+        ({"o_proj.weight": None}, {}, "no tensor for .*o_proj.weight$"),
+        ({"down_proj.weight_scale_inv": None}, {}, "no tensor for .*experts.down_proj_scale_inv"),
+        ({"experts.2.down_proj.weight_scale_inv": None}, {}, r"down_proj_scale_inv the shape \(3, 2, 1\)"),
+        ({"k_proj.weight": lambda x: x[:-1]}, {}, "k_proj.weight the shape"),
+        ({}, {"weight_block_size": [64, 128]}, "_scale_inv the shape"),
+        ({}, {"fmt": "e5m2"}, "fmt is 'e5m2'"),
+        ({}, {"store_dtype": "mxfp4"}, "field store_dtype"),
+    ],
+)
+def test_a_bad_checkpoint_is_refused_by_name(tmp_path, changes, fields, words):
+    with pytest.raises(planner.PlannerError, match=words):
+        twins(tmp_path, "experts", changes=changes, fields=fields)
+
+
+def test_another_implementation_loads_what_a_switch_refuses(tmp_path):
+    model = twins(tmp_path, "experts", fields={"store_dtype": "mxfp4"}, choice="eager")[0]
+    with pytest.raises(planner.UnsupportedError, match="store_dtype"):
+        model.set_experts_implementation("planner")
+    assert type(model.model.layers[0].self_attn.q_proj) is finegrained_fp8.FP8Linear
+
+
+def test_a_checkpoint_with_one_scale_for_each_matrix(tmp_path):
+    changes = {"_scale_inv": lambda x: x[0, 0]}
+    model = twins(tmp_path, "dense", changes=changes, fields={"weight_block_size": None})[0]
+    layer, x = model.model.layers[0].mlp.up_proj, torch.randn(3, 160)
+    torch.testing.assert_close(layer(x), x @ (layer.weight.float() * layer.weight_scale_inv).T)
+
+
+def test_scales_that_change_are_read_and_checked_again():
+    layer, x = fp8.Linear(160, 256, (128, 128)), torch.randn(3, 160)
+    for dtype in (torch.float32, torch.float32, torch.float8_e8m0fnu, torch.float8_e8m0fnu):
+        layer.weight.data, layer.weight_scale_inv.data, elements = drawn((256, 160), dtype)
+        torch.testing.assert_close(layer(x), x @ elements.T, rtol=1e-4, atol=1e-4)
+    layer.weight_scale_inv.data = torch.ones(1, 2)
+    with pytest.raises(planner.InvalidProblemError, match="scales has shape"):
+        layer(x)
 
 
 def test_a_linear_layer_with_groups():

@@ -4,23 +4,42 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from transformers.integrations.finegrained_fp8 import FP8GroupedLinear, FP8Linear
 
 from planner.api.products import matmul
 from planner.api.quantized import Quantized
 
+_LAYOUTS: dict[Any, Any] = {}  # A model has a few.
+
 
 def is_fp8(layer: Any, name: str) -> bool:
-    return f"{name}_scale_inv" in layer._parameters and getattr(layer, name).dtype == torch.float8_e4m3fn
+    own = layer._parameters
+    return f"{name}_scale_inv" in own and name in own and own[name].dtype == torch.float8_e4m3fn
 
 
 def weight_of(layer: Any, name: str) -> Quantized:
+    """A layout is checked once. Views are not kept, as they would hold a weight that has been moved."""
+    values, scales = layer._parameters[name], layer._parameters[f"{name}_scale_inv"]
+    block = layer.block_size and tuple(layer.block_size)
+    if torch.compiler.is_compiling() or type(values) is not Parameter:
+        return _checked(values.detach(), scales.detach(), block)
+    values, scales = values.detach(), scales.detach()
+    if (known := _LAYOUTS.get(key := (values.shape, scales.shape, scales.dtype, block))) is None:
+        q = _checked(values, scales, block)
+        known = _LAYOUTS[key] = q.format, q.scales.shape, q.scales.dtype
+    format, shape, dtype = known
+    if (shape, dtype) != key[1:3]:
+        scales = scales.reshape(shape).view(dtype)
+    return Quantized._of((values, scales, None, None), format)
+
+
+def _checked(values: Tensor, scales: Tensor, block: Any) -> Quantized:
     """Without a block size, a matrix has one scale, or one for its gates and one for the rest."""
-    values, scales = getattr(layer, name).detach(), getattr(layer, f"{name}_scale_inv").detach()
-    if layer.block_size is not None:
-        return Quantized(values, scales, block=tuple(layer.block_size))
-    scales = scales.reshape(*values.shape[:-2], -1, 1)
-    return Quantized(values, scales, block=(None if scales.shape[-2] == 1 else values.shape[-2] // 2, None))
+    if block is None:
+        scales = scales.reshape(*values.shape[:-2], -1, 1)
+        block = None if scales.shape[-2] == 1 else values.shape[-2] // 2, None
+    return Quantized(values, scales, block=block)
 
 
 class Linear(FP8Linear):

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
 from planner.model.errors import InvalidProblemError
+from planner.torch.huggingface import loading
 from planner.torch.huggingface.fp8 import take_linear_layers
 from planner.torch.huggingface.layers import check_flags, check_type, refuse
 
@@ -25,6 +26,7 @@ def guard() -> None:
     _check_after(PreTrainedModel, "post_init", lambda model: model)
     _check_after(PreTrainedModel, "set_use_kernels", lambda model, *_, **__: model)
     _check_after(HfQuantizer, "preprocess_model", lambda _, model, *__, **___: model)  # it replaces layers
+    loading.watch(NAME, _check)
     switch, choice = PreTrainedModel.set_experts_implementation, PreTrainedConfig._experts_implementation
 
     @functools.wraps(switch)
@@ -72,6 +74,7 @@ def _check(model: Any) -> None:
     """A dense model, or a dense part such as a vision tower, has no experts to run and passes."""
     parts = _our_parts(model)
     for part in parts:
+        loading.raise_fault(model)
         _check_part(part, model.use_kernels)
     take_linear_layers(model, parts)
 
