@@ -10,6 +10,7 @@ from typing import Any, Final, Literal
 from dsl_kernels.operands import OUT, A, B
 from planner import arrays
 from planner.arrays.base import NeedsGradientError
+from planner.arrays.coded import Coded
 from planner.arrays.modes import either_needs_gradient, needs_torch, torch_is_watching, uncompiled
 from planner.arrays.operations import dtype_of, promoted
 from planner.checking.calls import Arguments, Options, check_groups
@@ -156,13 +157,24 @@ def plan_grouped(
     return uncompiled(make_plan, arguments, options, target, max_sms)
 
 
-def prepare(x: Any, side: Literal["a", "b"]) -> prepared.Prepared:
+def prepare(x: Any, side: Literal["a", "b"]) -> Any:
     """A snapshot of `x` that serves as operand `side` of `matmul` and of plans, on every route.
 
     Later changes to `x` do not reach it. On a GPU, the first product by the CRT scheme leaves its residues
-    with the snapshot, and later products with the same count of moduli reuse them.
+    with the snapshot, and later products with the same count of moduli reuse them. A `Quantized` gives
+    another, whose values lie as the kernels read that operand.
     """
-    return uncompiled(prepared.snapshot_of, x, side)
+    return uncompiled(_repacked if isinstance(x, Coded) else prepared.snapshot_of, x, side)
+
+
+def _repacked(q: Coded, side: str) -> Coded:
+    from planner.ops.quantized import repacked
+
+    prepared.check_side(side)
+    transposes = q.is_column_major if q.format.packed else side == "b"
+    by_rows = q.mT if transposes else q
+    copy = q._of(repacked(by_rows), by_rows.format)
+    return copy.mT if transposes else copy
 
 
 def _with_extras(activation: Any, extras: Any, terms: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

@@ -12,6 +12,8 @@ from planner.arrays.coded import PART_NAMES, Coded
 from planner.backends import coding, host, host_coding
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError
+from planner.model.integers import round_up
+from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Operand
 from planner.ops.adoption import adopt
 from planner.ops.checks import dtype_of
@@ -61,6 +63,16 @@ def results_of(shape: Sequence[int], format: Format) -> list[tuple[tuple[int, ..
     """The shape and type of each result of `quantize`."""
     kinds = ("values", "uint8"), ("scales", "float32")
     return [((*shape[:-2], *format.extents(part, *shape[-2:])), dtype) for part, dtype in kinds]
+
+
+def repacked(q: Coded) -> tuple[Array, ...]:
+    """Copies of the arrays. The values' rows are contiguous, and aligned as TMA needs them."""
+    rows, values, *others = adopt(**dict(zip(PART_NAMES, q.arrays, strict=True)))
+    *leading, length = values.shape
+    copy = rows.empty((*leading, round_up(length, FULL_ALIGNMENT)), dtype_of(values))[..., :length]
+    with driver.on_device(rows.device):
+        copy[...] = values
+    return copy, *(None if x is None else _laid(rows, [x], -1) for x in others)
 
 
 def joined(parts: Sequence[Coded], axis: int) -> tuple[tuple[Array, ...], Format]:

@@ -7,7 +7,6 @@ from dsl_kernels.operands import ROW
 from planner import arrays
 from planner.arrays.numpy_library import is_irregular
 from planner.backends.ozaki.kept import Store
-from planner.checking.calls import refuse_quantized
 from planner.checking.shapes import check_limit
 from planner.gpu import driver, faults, lifetimes
 from planner.model.errors import InvalidProblemError, UnsupportedError
@@ -62,10 +61,13 @@ def _check_operand(dtype: str, shape: tuple[int, ...], side: str) -> None:
     check_limit("the batch size", prod(shape[:-2]), MAX_EXTENT)
 
 
-def snapshot_of(x: Any, side: str) -> Prepared:
+def check_side(side: Any) -> None:
     if not isinstance(side, str) or side not in ("a", "b"):
         raise InvalidProblemError(f'side is {side!r}; give "a" for the left operand or "b" for the right')
-    refuse_quantized("x", x)
+
+
+def snapshot_of(x: Any, side: str) -> Prepared:
+    check_side(side)
     is_foreign = arrays.is_foreign(x)
     x = x if arrays.find_library(x) else arrays.adopt(x, "x")
     library = arrays.library_of(x, "x")

@@ -140,7 +140,6 @@ def test_bad_calls_are_refused(call, words):
         lambda: planner.grouped_matmul([ONES.T], [Q]),
         lambda: planner.grouped_matmul([ONES.T], Q),
         lambda: planner.matmul(ONES, ONES.T @ BYTES.astype(np.float32), c=Q),
-        lambda: planner.prepare(Q, "b"),
     ],
 )
 def test_other_places_take_no_quantised_operand(call):

@@ -14,7 +14,7 @@ from planner import Quantized, Spec
 from tests.backends.test_expanding import launched  # noqa: F401
 from tests.support.arrays import library_named
 from tests.support.pretended_gpu import Array
-from tests.support.scaled import CASES, WIDENED
+from tests.support.scaled import CASES, WIDENED, small
 
 pytest.importorskip("cutlass")
 
@@ -98,6 +98,17 @@ def test_a_launch_gets_the_scales_of_each_outer_batch(launched):  # noqa: F811
         assert (a, b) == (x.values.address + entry * 16 * 512, w.values.address)
         rare = dict(zip(RARE, rest[:-5], strict=True))
         assert (rare["a_scales"], rare["b_scales"]) == (x.scales.address + entry * 16 * 16, w.scales.address)
+
+
+def test_prepared_weights_are_not_copied_in_a_call():
+    def count_kernels(q):
+        specs = (Spec(x.shape, x.dtype, [step // x.itemsize for step in x.strides]) for x in q.arrays[:2])
+        b = Quantized(*specs, block=q.block, dtype=q.dtype)
+        x = Spec((16, 136), "bfloat16")
+        return len(planner.plan(x, b, batch_invariant=True, target="h100").candidate.kernels)
+
+    w = small((136, 256), (128, 128)).on("numpy")
+    assert (count_kernels(w), count_kernels(planner.prepare(w, "b"))) == (2, 1)
 
 
 def test_a_zero_alpha_reads_no_operand(launched):  # noqa: F811

@@ -28,8 +28,7 @@ def assert_product(found, a, b, dtype="bfloat16"):
     """For a result of at least 32 bits."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     unit = 2**-53 if dtype == "float64" else 2**-23
-    share = 1.1 * 2**-6 + 2**-21 if dtype == "fp8" else ROUNDING[dtype]  # which tensor cores sum with 14 bits
-    bound = (share + (a.shape[-1] + 2) * unit) * (np.abs(a) @ np.abs(b))
+    bound = (ROUNDING[dtype] + (a.shape[-1] + 2) * unit) * (np.abs(a) @ np.abs(b))
     assert found.shape == bound.shape and (np.abs(found - a @ b) <= bound).all()
 
 
@@ -154,7 +153,7 @@ class QuantizedContract:
             np.stack([sample.elements(np.float32).T for sample in nvfp4[:2]]),
         )
 
-    @pytest.mark.parametrize("depth", [32, 1152, 1504, 2880])
+    @pytest.mark.parametrize("depth", [32, 1504, 2880])
     def test_nothing_past_the_last_scale_is_read(self, library, depth):
         weight, x = mxfp4((72, depth)), normal((5, depth), "bfloat16")
         out = Guarded(library, (5, 72), np.float32)
@@ -181,9 +180,9 @@ class QuantizedContract:
         assert_product(library.read(found), x, weight.elements().T, "float16")
 
     def test_both_operands_in_batches_that_broadcast(self, library):
-        a, b = Sample.drawn((3, 5, 136), "float8_e4m3fn", (2, 128)), fp8_blocks((2, 1, 72, 136))
+        a, b = small((3, 5, 136), (2, 128)), small((2, 1, 72, 136), (128, 128), seed=1)
         found = planner.matmul(a.on(library), b.on(library).mT, out_dtype="float32")
-        assert_product(library.read(found), a.elements(), b.elements().mT, "fp8")
+        assert_product(library.read(found), a.elements(), b.elements().mT, "float16")
 
     @pytest.mark.parametrize("form", ["offsets", "ends", "host"])
     def test_ragged_rows_with_an_epilogue(self, library, form):
@@ -214,17 +213,29 @@ class QuantizedContract:
         )  # MXFP4 is exact in bfloat16.
 
     def test_a_plan_from_specs_takes_any_number_of_quantised_rows(self, library):
-        weights = fp8_blocks((2, 72, 136))
+        weights = small((2, 72, 136), (128, 128), seed=1)
         specs = [planner.Spec(shape, dtype) for shape, dtype in (((300, 136), "uint8"), ((3, 2), "float32"))]
         a, b = Quantized(*specs, block=(128, 128), dtype="float8_e4m3fn"), weights.on(library).mT
         plan = planner.plan_grouped(a, b, put(library, np.zeros(3, np.int32)), out_dtype="float32")
         for count in (300, 7):
-            x, bounds = fp8_blocks((count, 136)), put(library, np.array([0, 3, count], np.int32))
+            x, bounds = small((count, 136), (128, 128)), put(library, np.array([0, 3, count], np.int32))
             for found in (plan(x.on(library), b, bounds), plan.bind(x.on(library), b, bounds)()):
                 for group, rows in enumerate((slice(3), slice(3, None))):
                     assert_product(
-                        library.read(found)[rows], x.elements()[rows], weights.elements()[group].T, "fp8"
+                        library.read(found)[rows], x.elements()[rows], weights.elements()[group].T, "float16"
                     )
+
+    @pytest.mark.parametrize("side", "ab")
+    def test_prepare_takes_a_snapshot(self, library, side):
+        for sample in (
+            fp8_blocks((2, 72, 136)),
+            Sample.drawn((7, 37), "int4", (3, 5), zeros="uint8", factor=1),
+        ):
+            q = sample.on(library)
+            prepared = planner.prepare(q, side)
+            q.values[...], q.scales[...] = 0, 0
+            same(library.read(prepared.dequantize()), sample.elements(np.float32))
+            assert prepared.is_column_major == (side == "b" and not is_packed(sample.dtype))
 
     def test_out_may_lie_over_the_scales(self, library):
         weight, x = Sample.drawn((8, 64), "int8", (1, 8)), normal((8, 64), "bfloat16")

@@ -141,7 +141,7 @@ CASES = [
 ]
 WIDENED = [
     Case(
-        _fitted("128x160 cooperative", "2", "2 cluster-k 3", how="widened scaled"),
+        _fitted("128x160 cooperative", "2", "2 cluster-k 3", "2 stream-k 4", how="widened scaled"),
         ((170, 2864), "float16"),
         ((576, 2864), WEIGHTS, "bfloat16"),
         "float16",
