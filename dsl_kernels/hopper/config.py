@@ -291,6 +291,8 @@ def refusal(spec: GemmSpec) -> str | None:
         return "further results need swapped ragged rows, which TMA stores"
     if "kept" in dict(epilogue.terms) and "kept" not in spec.lined_up:
         return "only TMA can load what was kept"
+    if "dots" in epilogue.written and ITEMSIZE[dict(epilogue.terms)["row_scale"]] > 4:
+        return "beside dots, a row's scale has only 4 bytes of shared memory"
     return None
 
 

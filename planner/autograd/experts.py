@@ -64,7 +64,7 @@ def _layer(
         check_activated(z, before, w_out)
         z = z if z.dtype == x.dtype else z.to(roomy)
     elif needs_gradient((x, w_in, bias_in, *tensors)):
-        if roomy == x.dtype and not isinstance(w_in, Coded):
+        if activation and roomy == x.dtype and not isinstance(w_in, Coded):
             z, hidden = moe_expand_keeping(
                 x, w_in, bias_in, activation, invariant, *routing, *tensors, numbers
             )

@@ -44,7 +44,7 @@ def rehearse(
     elif not any((*first, *wanted[7:])):
         z = before = experts.expand(rows, x, w_in, bias_in, routing, activation, between_products(x), extras)
         extras = ()
-    elif between_products(x) == dtype_of(x):
+    elif activation and between_products(x) == dtype_of(x):
         before, hidden = expand_keeping(rows, x, w_in, bias_in, routing, activation, extras)
         z, late = before, activation
     else:

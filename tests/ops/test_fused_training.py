@@ -69,14 +69,24 @@ def test_gradients_with_biases(emulated, activation):
     verify(ours, reference, arguments, torch.float32)
 
 
-def step(tokens, hidden=1536, inner=256, dtype=torch.bfloat16, linear=True):
+def step(
+    tokens,
+    hidden=1536,
+    inner=256,
+    dtype=torch.bfloat16,
+    linear=True,
+    shares=torch.float32,
+    activation="swiglu",
+):
     """Narrow experts, whose products are bound by memory."""
-    shapes = (16, 2 * inner, hidden), (16, hidden, inner)
+    shapes = (16, inner * (2 if activation else 1), hidden), (16, hidden, inner)
     weights = [torch.empty(shape, dtype=dtype).mT for shape in shapes]
     weights = weights if linear else [torch.empty(each.shape, dtype=dtype) for each in weights]
-    leaves = [torch.empty(tokens, hidden, dtype=dtype), *weights, torch.ones(tokens, 8)]
+    leaves = [torch.empty(tokens, hidden, dtype=dtype), *weights, torch.ones(tokens, 8, dtype=shares)]
     x, w_in, w_out, shares = (leaf.requires_grad_() for leaf in leaves)
-    out = planner.moe(x, w_in, w_out, torch.zeros(tokens, 8, dtype=torch.int64), shares)
+    out = planner.moe(
+        x, w_in, w_out, torch.zeros(tokens, 8, dtype=torch.int64), shares, activation=activation
+    )
     gradients = torch.autograd.grad(out, leaves, torch.empty_like(out))
     assert [(each.shape, each.stride()) for each in gradients] == [(x.shape, x.stride()) for x in leaves]
 
@@ -103,7 +113,8 @@ def test_narrow_experts_need_no_pass_for_the_activation_or_the_tokens(linear):
 
 
 @pytest.mark.parametrize(
-    "change", [{"inner": 264}, {"dtype": torch.float16}, {"dtype": torch.float32}, "a100"]
+    "change",
+    [{"inner": 264}, {"dtype": torch.float16}, {"dtype": torch.float32}, {"shares": torch.float64}, "a100"],
 )
 def test_the_passes_remain_where_no_kernel_fuses(change):
     with pretended_tensors() as (_, launched):
@@ -111,6 +122,13 @@ def test_the_passes_remain_where_no_kernel_fuses(change):
         with mock.patch.object(driver, "facts", lambda index: gpu):
             step(64, **{} if change == "a100" else change)
     assert "ActivateBackward" in passes(launched)
+
+
+def test_without_an_activation_the_first_product_is_written_once():
+    with pretended_tensors() as (_, launched):
+        step(64, activation=None)
+    first = next(each.kernel.spec for each in launched if type(each.kernel.spec) is GemmSpec)
+    assert not first.epilogue.written and "Activate" not in passes(launched)
 
 
 def test_new_token_counts_are_replayed_with_the_same_launches():
