@@ -13,7 +13,7 @@ import numpy as np
 import planner
 from dsl_kernels.elements import ELEMENTS, ITEMSIZE
 from planner.bench.cases import Call, Case, Contender, Model, Settings, Suite, Trial, rehearse
-from planner.bench.specialists import is_usable, sonic_layer
+from planner.bench.specialists import compile_sonic_sum, is_usable, sonic_layer
 from planner.bench.toolkit import Toolkit
 from planner.bench.workloads import layers, models, table
 from planner.tuning.judging import roughly
@@ -157,7 +157,15 @@ def _experts_trial(
 def _experts_case(name: str, model: Model, rows: tuple[int, ...], training: bool, settings: Settings) -> Case:
     names = [who for who in _LAYERS if who == "ours" or (settings.keeps_peer(who) and is_usable(who))]
     build = functools.partial(_experts_trial, names, model, rows, training)
-    return case_of(name, build, [who for who in names if who != "transformers"], model, rows, training)
+    case = case_of(name, build, ["ours"], model, rows, training)
+    if "SonicMoE" not in names:
+        return case
+    # Its products' kernels serve every model, so any one model's run will do. Its sums' follow the sizes.
+    jobs: dict[str, Call] = {f"SonicMoE products {training=}": functools.partial(rehearse, build, "SonicMoE")}
+    for weighted in (False, True) if training else (True,):
+        sizes = sum(rows) // model.top_k, model.top_k, model.hidden, weighted
+        jobs[f"SonicMoE sum {sizes}"] = functools.partial(compile_sonic_sum, *sizes)
+    return replace(case, compile_jobs={**case.compile_jobs, **jobs})
 
 
 def case_of(

@@ -6,7 +6,9 @@ import functools
 import os
 from typing import Any, NamedTuple
 
-from planner.bench.toolkit import default_library
+import numpy as np
+
+from planner.bench.toolkit import default_library, open_toolkit
 from planner.bench.workloads import Arrays, Product, Ragged, Workload
 from planner.model.integers import ceil_div, round_up
 from planner.model.versions import installed_versions
@@ -137,6 +139,16 @@ def sonic_layer(x: Any, weights: Any, w_in: Any, w_out: Any, ids: Any, training:
     in_halves = True  # and not with gate and up interleaved
     hidden = sonic._UpProjection.apply(x, up, None, offsets, slots, top_k, *routing, not training, in_halves)
     return sonic._DownProjection.apply(*hidden, down, None, scores, offsets, tokens, top_k, *routing)
+
+
+def compile_sonic_sum(tokens: int, top_k: int, hidden: int, weighted: bool) -> None:
+    """A compile job for its sum of each token's slots, of which Triton's tuner compiles dozens in turn."""
+    toolkit, slots = open_toolkit("torch"), tokens * top_k
+    rows, sums = (toolkit.empty((count, hidden), "bfloat16") for count in (slots, tokens))
+    weights = toolkit.empty((slots,), "float32") if weighted else None
+    places = toolkit.upload(np.arange(slots, dtype=np.int32))
+    add = _sonic().forward.token_gather_and_sum_varlen_K_triton
+    add(rows, weights, sums, places, None, tokens, top_k, hidden, False)
 
 
 def flash_attention(edges: Any, longest: int, *qkv: Any) -> Any:

@@ -337,6 +337,25 @@ def test_sonic_is_checked_beside_the_layer(paper, monkeypatch, step, factor, fai
     assert who_fails(paper, [case for case in cases if case.name.endswith(step)]) == failed
 
 
+def test_sonics_sums_are_compiled_side_by_side_and_its_products_once(paper, monkeypatch):
+    def add(rows, weights, sums, places, offsets, tokens, top_k, hidden, is_ragged):
+        assert rows.shape == (len(places), hidden) and sums.shape == (tokens, hidden)
+        assert places.dtype == torch.int32 and places.max() == tokens * top_k - 1
+        added.append((hidden, top_k, None if weights is None else weights.dtype))
+
+    added, sonic = [], SimpleNamespace(forward=SimpleNamespace(token_gather_and_sum_varlen_K_triton=add))
+    monkeypatch.setattr(specialists, "_sonic", lambda: sonic)
+    monkeypatch.setattr(specialists, "open_toolkit", lambda _: paper)
+    monkeypatch.setattr(layer, "is_usable", lambda peer: peer == "SonicMoE")
+    sizes = Model("a", 32, 16, 4, 2), Model("b", 32, 8, 8, 2), Model("c", 64, 16, 4, 1)
+    cases = layer.LAYER.cases(Settings(models=sizes, tokens=(24,)))
+    jobs = {key: job for case in cases if "backward" in case.name for key, job in case.compile_jobs.items()}
+    for key in filter(lambda key: key.startswith("SonicMoE sum"), jobs):
+        pickle.loads(pickle.dumps(jobs[key]))()
+    assert added == [(*size, kind) for size in ((32, 2), (64, 1)) for kind in (None, torch.float32)]
+    assert sum(key.startswith("SonicMoE products") for key in jobs) == 1
+
+
 @pytest.mark.parametrize(("error", "failed"), [(1, []), (0.5, ["FlashAttention-4"])])
 def test_flash_attention_is_checked_beside_jagged_attention(paper, monkeypatch, error, failed):
     def attend(q, k, v, *, softmax_scale, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k):
