@@ -9,8 +9,8 @@ from planner.model.integers import ceil_div, round_up
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Operand, Problem, list_of, matrix_axes
 
-_FEW_ROWS: Final = (1, 8, 16, 32, 48, 64, 96, 128)
-_LEAST_STEP: Final = 64  # Tiles are multiples of this, so a bucket has one number of waves.
+_FEW_ROWS: Final = (1, 8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_LEAST_STEP: Final = 64  # Fixed tiles are multiples of this, so a bucket has one number of their waves.
 _DENSE_STEPS: Final = 16  # to a doubling
 _RAGGED_STEPS: Final = 4  # Uneven groups blur the waves.
 _LIST_BITS: Final = 2  # Two to a doubling: a list has few tiles to choose from, and choosing takes long.

@@ -29,8 +29,12 @@ KINDS = {
 WIDE = {"COLS", "MAX_WORKSPACE_BYTES"}  # of 8 bytes, where the other attributes have 4
 
 
+def algorithm_for(rows):
+    return next(most for most in (104, 107, 521, 600, 2**16) if rows <= most)
+
+
 class Lt:
-    """An algorithm is the row count that it was chosen for."""
+    """An algorithm is the most rows for which it is the choice."""
 
     def __init__(self, monkeypatch):
         self.objects, self.choices, self.calls, self._pointers = {}, [], [], count(1)
@@ -62,7 +66,8 @@ class Lt:
         rows = self.objects[d]["COLS"]
         assert (wanted, self.objects[b]["COLS"]) == (1, rows)
         self.choices.append({"rows": rows, **self.objects[operation], **self.objects[preference]})
-        c_uint64.from_address(results).value, c_int32.from_address(found).value = rows, self.has_algorithms
+        c_uint64.from_address(results).value = algorithm_for(rows)
+        c_int32.from_address(found).value = self.has_algorithms
 
     def _matmul(self, handle, operation, alpha, a, a_is, b, b_is, beta, c, c_is, d, d_is, algorithm, *where):
         def view(address, layout):
@@ -113,27 +118,28 @@ def layer(b_order="F", k=K, out_dtype="float32", start=0, **keywords):
     return call
 
 
-def test_buckets_are_narrow_and_end_where_tiles_do():
-    rows = range(bucketed.FEWEST_ROWS, bucketed.MOST_ROWS + 1)
-    edges = {m: bucketed.edge_of(m) for m in rows}
-    assert all(0 <= edge - m < max(8, m / 32) and edges[edge] == edge for m, edge in edges.items())
-    assert [edges[m] for m in (65, 505, 512, 513, 1024, 1025)] == [72, 512, 512, 528, 1024, 1056]
-    assert len(set(edges.values())) == 280
-
-
 @pytest.mark.parametrize("out_dtype", ["float16", "float32"])
 @pytest.mark.parametrize("b_order", "CF")
-def test_a_bucket_is_chosen_for_once_and_at_its_edge(lt, b_order, out_dtype):
+def test_a_bucket_with_one_algorithm_is_chosen_for_once_at_each_end(lt, b_order, out_dtype):
     call = layer(b_order, out_dtype=out_dtype)
-    for rows in (65, 513, 72, 73, 73, 528, 70):
+    for rows in (65, 545, 72, 73, 73, 559, 70):
         call(rows, alpha=2.0)
     layer(b_order, out_dtype=out_dtype)(66)
-    assert [each["rows"] for each in lt.choices] == [72, 528, 80]
-    assert [each.algorithm for each in lt.calls] == [72, 528, 72, 80, 80, 528, 72, 72]
+    assert [each["rows"] for each in lt.choices] == [72, 64, 560, 544, 80]
+
+
+@pytest.mark.parametrize("most_choices", [3, 2048])
+def test_every_row_count_gets_the_algorithm_that_cublas_would_choose(lt, monkeypatch, most_choices):
+    monkeypatch.setattr(bucketed, "_MOST_CHOICES", most_choices)
+    call, counts = layer(), np.random.default_rng(0).permutation(range(65, 601)).tolist()
+    for rows in counts:
+        call(rows)
+    assert [each.algorithm for each in lt.calls] == list(map(algorithm_for, counts))
+    assert len(lt.choices) < len(counts) / 6 or most_choices == 3
 
 
 def test_algorithms_keep_to_float32_sums_and_to_what_every_call_has(lt):
-    layer(max_sms=8)(100), layer()(100)
+    layer(max_sms=8)(104), layer()(104)
     expected = {"rows": 104, "COMPUTE_TYPE": cublas.ComputeType.COMPUTE_32F, "SCALE_TYPE": 0, "TRANSA": 1}
     expected |= {"MAX_WORKSPACE_BYTES": 32 * MIB, "REDUCTION_SCHEME_MASK": 2}
     expected |= {f"MIN_ALIGNMENT_{matrix}_BYTES": 16 for matrix in "ABCD"}
@@ -153,12 +159,12 @@ def test_a_refusal_sends_that_call_alone_to_gemm_ex(lt):
     call, lt.status_at = layer(), {99: cublas.Status.NOT_SUPPORTED, 97: cublas.Status.EXECUTION_FAILED}
     for rows in (99, 100, 99, 98):
         call(rows)
-    assert (len(lt.choices), len(lt.calls), len(lt.gemm_ex_calls)) == (1, 2, 2)
+    assert (len(lt.choices), len(lt.calls), len(lt.gemm_ex_calls)) == (2, 2, 2)
     with pytest.raises(planner.UnsupportedError, match="cuBLAS could not run"):
         call(97)
     lt.has_algorithms = False
     call(200), call(199), call(100)
-    assert (len(lt.choices), len(lt.calls), len(lt.gemm_ex_calls)) == (2, 3, 4)
+    assert (len(lt.choices), len(lt.calls), len(lt.gemm_ex_calls)) == (4, 3, 4)
 
 
 def test_streams_graphs_and_threads_share_no_workspace_and_threads_no_layout(lt, fake_cuda, monkeypatch):

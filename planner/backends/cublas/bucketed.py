@@ -15,7 +15,8 @@ from planner.model.layouts import FULL_ALIGNMENT
 FEWEST_ROWS, MOST_ROWS = 65, 2**16
 
 # cublasLtMatmulHeuristicResult_t, which starts with the algorithm
-_Result = c_uint64 * 12
+_Result, _ALGORITHM_BYTES = c_uint64 * 12, 64
+_MOST_CHOICES = 2048
 _REFUSALS = (7, 8, 15)  # cublasStatus_t's INVALID_VALUE, ARCH_MISMATCH and NOT_SUPPORTED
 
 
@@ -33,9 +34,9 @@ class Shape(NamedTuple):
     sm_target: int
 
 
-def edge_of(rows: int) -> int:
-    """The most rows of their bucket. There are 32 to a doubling, and no tile ends inside one."""
-    return round_up(rows, max(8, 1 << (rows - 1).bit_length() >> 6))
+def width_of(rows: int) -> int:
+    """That of their bucket. There are 32 to a doubling, and no tile ends inside one."""
+    return max(8, 1 << (rows - 1).bit_length() >> 6)
 
 
 def _set(setter: Callable[..., None], target: int, attribute: int, value: Any) -> None:
@@ -49,7 +50,8 @@ class Matmul:
         self._lt = lt = nvmath.bindings.cublasLt
         self._handle, self._room = handle, room
         self._rows, self._algorithm = 0, 0  # what the layouts say, and the address of its algorithm or 0
-        self._choices: dict[int, Any] = {}  # by the bucket's edge, so a few hundred at most
+        self._choices: dict[int, Any] = {}  # by the rows
+        self._distinct: dict[bytes, Any] = {}  # cuBLAS has a few hundred algorithms at most
         self._count, self._columns = c_uint64(), int(lt.MatrixLayoutAttribute.COLS)
 
         def made(kind: str, *arguments: int) -> int:
@@ -103,13 +105,35 @@ class Matmul:
         return True
 
     def _resize(self, rows: int) -> None:
-        self._rows, edge = 0, edge_of(rows)  # in case this is interrupted
-        if edge not in self._choices:
-            self._choices[edge] = self._choose(edge)
+        self._rows = 0  # in case this is interrupted
+        choice = self._settled(rows)
         self._lay_out(rows)
-        choice = self._choices[edge]
         self._algorithm = 0 if choice is None else addressof(choice)
         self._rows = rows
+
+    def _settled(self, rows: int) -> Any:
+        """cuBLAS's choice for these rows, taken to hold between two near counts for which it is the same.
+
+        Where it changes, the upper edge's can be a tenth slower, so the bucket is halved until it does not.
+        """
+        width = width_of(rows)
+        while True:
+            edge = round_up(rows, width)
+            choice = self._choice_for(edge)
+            if edge == rows or choice is self._choice_for(edge - width):
+                return choice
+            width //= 2
+
+    def _choice_for(self, rows: int) -> Any:
+        """Equal algorithms are one object."""
+        if rows not in self._choices:
+            if len(self._choices) >= _MOST_CHOICES:
+                self._choices.clear()
+            result = self._choose(rows)
+            self._choices[rows] = result and self._distinct.setdefault(
+                bytes(result)[:_ALGORITHM_BYTES], result
+            )
+        return self._choices[rows]
 
     def _lay_out(self, rows: int) -> None:
         self._count.value = rows

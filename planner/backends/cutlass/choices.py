@@ -24,6 +24,7 @@ from planner.model.problem import Form, Problem
 
 _FITTED: Final = 6
 _LEAST_FITTED_SIDE: Final = 512
+_SHALLOW_K: Final = 1024
 _WIDE_TILE: Final = 128
 _LABEL: Final = re.compile(
     r"(?P<tile>.+?)(?: pieces (?P<pieces>[1-9]\d*))?"
@@ -117,7 +118,7 @@ def _fitted(problem: Problem, device: Device) -> Iterable[Choice]:
 
 def _is_best_fitted(problem: Problem) -> bool:
     """Other tiles win only on small or shallow products, long epilogues, or many parts of K."""
-    is_large = min(problem.k, max(problem.m, problem.n)) >= _LEAST_FITTED_SIDE
+    is_large = problem.k > _SHALLOW_K and max(problem.m, problem.n) >= _LEAST_FITTED_SIDE
     is_light = ACTIVATIONS[problem.activation].selects and not problem["c"]
     return problem.batch[-1] == 1 and is_large and is_light
 

@@ -16,6 +16,7 @@ from planner.model.devices import Device
 from planner.model.problem import Form, Problem
 
 _SECTOR_BYTES = 32
+_ROOMY_TILE = 128 * 128  # Of one warpgroup.
 _RAMP_US = 6  # Shorter streams of reads end before they reach the memory's full rate.
 _ABSORBED_US = 8  # L2 takes in a result that would take about this long to write.
 _ALWAYS_CACHED_US = 0.3  # Operands that take less than this to read tend to be in L2 already.
@@ -47,12 +48,15 @@ class HopperWork(NamedTuple):
     straddling_lines: float
     split_sector_lines: float
     gathered_lines: float
+    gathers_terms: bool  # And not rows.
 
     # For one block and tile. Elements are in thousands.
     boxes: float
     code: float  # The elements that its epilogue is unrolled over, which a first tile must fetch.
     converted: float
     activated: float
+    sloped: float  # By a backward pass.
+    crowded: float  # The same, where the accumulators leave it few registers.
     addends: float
     staged_terms: float  # Of the result's shape, by TMA.
     late_terms: float  # Those of them that find no slot before the epilogue.
@@ -111,7 +115,7 @@ class HopperWork(NamedTuple):
     def _arithmetic(self, c: HopperConstants) -> float:
         fp8 = self.fp8 * (c.fp8_mma_factor + self.pingpong * c.fp8_alone_factor)
         reads = c.stage_ns + self.shared_lines * c.shared_line_ns
-        stall = (self.gathered_lines > 0) * c.gather_stall_ns / 1e3
+        stall = (self.gathered_lines > 0) * c.gather_stall_ns * self._gathering(c) / 1e3
         return overlapped(c.stage_sharpness, self.mma_us * (c.mma_factor + fp8), reads / 1e3) + stall
 
     def _loads(self, c: HopperConstants, cold: float, busy_share: float) -> float:
@@ -119,15 +123,20 @@ class HopperWork(NamedTuple):
         tma = self.filled_lines * c.filled_line_ns + self.padding_lines * c.padding_line_ns
         tma += self.straddling_lines * c.straddling_line_ns + self.short_lines * c.short_line_ns
         gather = (self.gathered_lines > 0) * c.gather_stage_ns + self.gathered_lines * c.gathered_line_ns
+        gather *= self._gathering(c)
         l2 = self.own_lines * c.l2_line_ns + self.common_lines * c.l2_common_line_ns
         l2 += self.padding_lines * c.l2_padding_line_ns + self.straddling_lines * c.l2_straddling_line_ns
         l2 += self.split_sector_lines * c.l2_split_sector_line_ns + self.short_lines * c.l2_short_line_ns
         latency = 1e3 * (c.latency_us + cold * c.cold_latency_us) / self.ring
         return overlapped(c.stage_sharpness, tma, gather, busy_share * l2, latency) / 1e3
 
+    def _gathering(self, c: HopperConstants) -> float:
+        return c.gathered_terms_factor**self.gathers_terms
+
     def _epilogue(self, c: HopperConstants) -> float:
         ns = self.converted * c.convert_ns + self.activated * c.activation_ns
         ns += self.addends * c.addend_ns + self.c_elements * c.c_ns + self.tma_bytes * c.tma_byte_ns
+        ns += self.sloped * c.slope_ns + self.crowded * c.crowded_slope_ns
         ns += self.staged_terms * c.staged_ns + self.late_terms * c.late_ns
         ns += self.threads_elements * c.threads_element_ns + self.threads_slots * c.threads_slot_ns
         return c.tile_us + (self.boxes * c.box_ns + ns * (1 + self.pingpong * c.lone_epilogue_factor)) / 1e3
@@ -221,11 +230,14 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
         short_lines=(1 - tiling.depth) * (rows / config.cluster_n + columns / config.cluster_m),
         straddling_lines=a_lines * a_straddles + b_lines * b_straddles,
         split_sector_lines=a_lines * a_splits + b_lines * b_splits,
+        gathers_terms=spec.gather and spec.form == "ragged_k",
         gathered_lines=columns * spec.gather,
         boxes=boxes_across * config.group_rows / MMA_ROWS / epilogue.halves_m,
         code=config.group_rows * config.n / 1e3 * (1 + activated + (not by_tma)),
         converted=converted * max(halves, len(layout.results)),
         activated=converted * activated,
+        sloped=(sloped := converted * ("kept" in spec.lined_up)),
+        crowded=sloped * (config.group_rows * config.n > _ROOMY_TILE),
         addends=converted * halves * ranks.count(1),
         staged_terms=stored * len(layout.terms),
         late_terms=stored * len(layout.terms) * layout.late_share,
