@@ -143,6 +143,7 @@ def _e2m1(values: Array, scales: Array, group: int, tensor_scale: Array = None) 
 
 def _fp8_fields(config: _Fields) -> tuple[Any, bool]:
     """The block, and whether scales are powers of two."""
+    config.choice("expert_dtype", None, "fp8")
     config.choice("fmt", None, "e4m3")
     return config.block("weight_block_size"), config.choice("scale_fmt", None, "float", "ue8m0") == "ue8m0"
 

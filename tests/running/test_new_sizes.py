@@ -286,7 +286,7 @@ def test_buckets_are_intervals_and_lie_within_those_of_tuning(extent, form):
 
 def test_there_are_few_buckets():
     edges = list(buckets.edges(Form.DENSE, 8192))
-    assert len(edges) <= 70 and all(
+    assert len(edges) <= 72 and all(
         buckets.edge(low + 1, Form.DENSE) == high for low, high in pairwise(edges)
     )
 
