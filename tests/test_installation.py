@@ -54,7 +54,7 @@ def test_other_platforms_need_nothing_of_cuda(wheel, platform):
         for requirement in map(Requirement, distribution.requires)
         if not requirement.marker or requirement.marker.evaluate({"sys_platform": platform, "extra": "cu13"})
     }
-    assert needed == {"filelock", "ml_dtypes", "numpy", "rich", "scipy"}
+    assert needed == {"filelock", "ml_dtypes", "numpy", "opt_einsum", "rich", "scipy"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
