@@ -30,7 +30,9 @@ WIDE = {"COLS", "MAX_WORKSPACE_BYTES"}  # of 8 bytes, where the other attributes
 
 
 def algorithm_for(rows):
-    return next(most for most in (104, 107, 521, 600, 2**16) if rows <= most)
+    """As on an H200, where 1100 x 2560 x 9728 gets a faster one than 1088, 1104 and 1120 rows do."""
+    ends = (104, 107, 521, 559, 600, 2**16) if rows % 8 else (104, 521, 600, 2**16)
+    return next(most for most in ends if rows <= most)
 
 
 class Lt:
@@ -125,7 +127,7 @@ def test_a_bucket_with_one_algorithm_is_chosen_for_once_at_each_end(lt, b_order,
     for rows in (65, 545, 72, 73, 73, 559, 70):
         call(rows, alpha=2.0)
     layer(b_order, out_dtype=out_dtype)(66)
-    assert [each["rows"] for each in lt.choices] == [72, 64, 560, 544, 80]
+    assert [each["rows"] for each in lt.choices] == [71, 63, 559, 543, 72, 79]
 
 
 @pytest.mark.parametrize("most_choices", [3, 2048])
@@ -135,7 +137,7 @@ def test_every_row_count_gets_the_algorithm_that_cublas_would_choose(lt, monkeyp
     for rows in counts:
         call(rows)
     assert [each.algorithm for each in lt.calls] == list(map(algorithm_for, counts))
-    assert len(lt.choices) < len(counts) / 6 or most_choices == 3
+    assert len(lt.choices) < len(counts) / 3 or most_choices == 3
 
 
 def test_algorithms_keep_to_float32_sums_and_to_what_every_call_has(lt):

@@ -115,14 +115,14 @@ class Matmul:
         """cuBLAS's choice for these rows, taken to hold between two near counts for which it is the same.
 
         Where it changes, the upper edge's can be a tenth slower, so the bucket is halved until it does not.
+        Multiples of 8 have other kernels to choose from, so they do not speak for the counts between them.
         """
-        width = width_of(rows)
-        while True:
-            edge = round_up(rows, width)
-            choice = self._choice_for(edge)
-            if edge == rows or choice is self._choice_for(edge - width):
+        width, is_odd = width_of(rows), rows % 8 > 0
+        while rows < (edge := round_up(rows, width)) - is_odd:
+            if (choice := self._choice_for(edge - is_odd)) is self._choice_for(edge - is_odd - width):
                 return choice
             width //= 2
+        return self._choice_for(rows)
 
     def _choice_for(self, rows: int) -> Any:
         """Equal algorithms are one object."""
