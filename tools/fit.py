@@ -14,7 +14,7 @@ import json
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ from planner.backends import constants
 from planner.backends.cost import Piece
 from planner.backends.cublas import timing as cublas_timing
 from planner.backends.cutlass import timing as cutlass_timing
-from tools.sweep import STORED, candidates_of, initials, parsed
+from tools.sweep import STORED, candidates_of, gpu_of, initials, parsed
 
 Tables = dict[str, dict[str, float]]
 
@@ -62,9 +62,9 @@ class Timing(NamedTuple):
 
 def read(paths: Iterable[Path]) -> Iterator[Timing]:
     """The timings of those candidates that still exist."""
-    lines = (line for path in paths for line in path.read_text().splitlines())
-    for number, (family, workload, times) in enumerate(map(parsed, lines)):
-        for candidate in candidates_of(workload, workload.plan("auto", target="h100"), times):
+    lines = ((gpu_of(path), *parsed(line)) for path in paths for line in path.read_text().splitlines())
+    for number, (gpu, family, workload, times) in enumerate(lines):
+        for candidate in candidates_of(workload, workload.plan("auto", target=gpu), times):
             if time := times.get(initials(candidate.config)):
                 if candidate.backend.name == "cublas":
                     pieces = cublas_timing.pieces(candidate.problem, candidate.device, candidate.detail[0])
@@ -140,10 +140,10 @@ class Sample:
         return (errors - _SHARED_DISCOUNT * self._ours * shared[self._problems]) * self._weights
 
 
-def fit(sample: Sample, present: Tables, pull: float) -> Tables:
+def fit(sample: Sample, present: Tables, pull: float, names: Container[str] = _IN_USE) -> Tables:
     """The unknowns are the logarithms of the factors by which the constants change."""
     keys = [(name, field) for name in sample.work for field in present[name] if (name, field) != _FIXED]
-    keys = [key for key in keys if key[1] != "error"]
+    keys = [key for key in keys if key[1] != "error" and key[0] in names]
 
     def tables_at(changes: np.ndarray) -> Tables:
         tables = {name: dict(table) for name, table in present.items()}
@@ -159,7 +159,8 @@ def fit(sample: Sample, present: Tables, pull: float) -> Tables:
 
     fitted = tables_at(least_squares(residuals, np.zeros(len(keys)), ftol=1e-4, max_nfev=_MOST_STEPS).x)
     for name, error in sample.errors_of_gains(fitted).items():
-        fitted[name]["error"] = error
+        if name in names:
+            fitted[name]["error"] = error
     return fitted
 
 
@@ -197,9 +198,10 @@ def as_json(tables: Tables) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("files", nargs="*", type=Path, default=[STORED])
+    parser.add_argument("files", nargs="*", type=Path, default=sorted(STORED.parent.glob("h?00.jsonl")))
     parser.add_argument("--write", action="store_true", help="replace planner/backends/constants.json")
     parser.add_argument("--pull", type=float, default=_PULL, help="how firmly the present constants are held")
+    parser.add_argument("--table", action="append", choices=_IN_USE, help="fit only this; may be repeated")
     args = parser.parse_args(arguments)
     try:
         timings = list(read(args.files))
@@ -210,9 +212,11 @@ def main(arguments: list[str] | None = None) -> None:
     if not (held_out and others):
         parser.error(f"fewer than {_HELD_OUT} problems have timings of today's candidates; sweep again")
     print(f"One problem in {_HELD_OUT}, before and after a fit on the others")
-    print(report(Sample(held_out), fit(Sample(others), PRESENT, args.pull)), flush=True)
+    print(
+        report(Sample(held_out), fit(Sample(others), PRESENT, args.pull, args.table or _IN_USE)), flush=True
+    )
     sample = Sample(timings)
-    fitted = fit(sample, PRESENT, args.pull)
+    fitted = fit(sample, PRESENT, args.pull, args.table or _IN_USE)
     print(f"\nAll {len(timings)} timings, before and after a fit on them all\n{report(sample, fitted)}")
     if args.write:
         draft = constants.PATH.with_suffix(".draft")

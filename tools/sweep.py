@@ -237,6 +237,11 @@ def measure(toolkit: Toolkit, workload: Workload) -> dict[str, float]:
     return {label: round(each.seconds * 1e6, 3) for label, each in times.items()}
 
 
+def gpu_of(path: Path) -> str:
+    """The target whose timings a file holds. The two have the same SMs, and so share their constants."""
+    return "h200" if path.name.startswith("h200") else "h100"
+
+
 def initials(config: str) -> str:
     """`128x192 p c2x1 s` for `128x192 ping-pong cluster 2x1 swapped`, which halves a file."""
     return re.sub(r"( [a-z])[a-z-]+( (?=\d))?", r"\1", config)
@@ -331,8 +336,8 @@ def main(arguments: list[str] | None = None) -> None:
     if args.count < 1 or not args.seconds > 0 or args.file.is_dir():
         parser.error("give a file that is no folder, and a positive --count and --seconds")
     gpu = driver.facts(0).name if driver.gpu_count() else "none"
-    if "H100" not in gpu:
-        parser.error(f"the fit reads timings as an H100's, and this machine's GPU is {gpu}")
+    if (wanted := gpu_of(args.file).upper()) not in gpu:
+        parser.error(f"the fit reads {args.file.name} as an {wanted}'s, and this machine's GPU is {gpu}")
     sweep(args.file, list(islice(problems(args.seed), args.count)), args.seconds)
 
 

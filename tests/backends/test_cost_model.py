@@ -27,6 +27,7 @@ def experts(rows_each, groups=64, n=2048, k=2048):
         (Product(8, 8192, 8192), ["swapped"]),
         (Product(256, 256, 65536), ["split"]),
         (Product(16384, 4096, 512, activation="gelu_tanh"), ["ping-pong"]),
+        (experts(49, groups=7, n=136, k=3736), ["64x16"]),
         (experts(1024), ["narrowing", "dynamic", "cluster"]),
     ],
 )

@@ -119,7 +119,7 @@ def _straddles(matrix: Matrix, dtype: str) -> float:
 
 def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
     if max(columns, problem.k) <= _TINY_SIDE and problem.batch[-1] * rows > _MANY_TINY_ROWS:
-        return "tiny matrices"
+        return "tiny matrices" if problem.batch[-1] > 1 else "narrow"
     if way.dtype in ("float64", "complex128", "int8"):
         return way.dtype
     if way.dtype not in HALF and problem.precision != "tf32":
@@ -142,6 +142,6 @@ def _family(problem: Problem, way: Route, rows: int, columns: int) -> str:
         return loads
     if rows <= _FEW_ROWS:
         return "few singles"
-    return (
-        "shallow" if problem.k < _SHALLOW_K else "many singles" if rows * columns > _MANY_RESULTS else loads
-    )
+    if problem.k < _SHALLOW_K:
+        return "shallow"
+    return "many singles" if rows * columns > _MANY_RESULTS and columns > _FEW_ROWS else loads

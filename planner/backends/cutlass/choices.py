@@ -26,6 +26,7 @@ _FITTED: Final = 6
 _LEAST_FITTED_SIDE: Final = 512
 _SHALLOW_K: Final = 1024
 _WIDE_TILE: Final = 128
+_FEW_WAVES: Final = 4
 _LABEL: Final = re.compile(
     r"(?P<tile>.+?)(?: pieces (?P<pieces>[1-9]\d*))?"
     r"(?: (?P<how>split|cluster-k|stream-k) (?P<splits>[1-9]\d*))?"
@@ -50,7 +51,7 @@ def likely_choices(problem: Problem, device: Device) -> Iterator[Choice]:
         yield best
         if _is_best_fitted(problem):
             return
-    yield from (choice for choice in _fixed(problem, device) if _suits_the_groups(problem, choice))
+    yield from (choice for choice in _fixed(problem, device) if _suits_the_groups(problem, device, choice))
 
 
 def _fixed(problem: Problem, device: Device) -> Iterator[Choice]:
@@ -123,12 +124,13 @@ def _is_best_fitted(problem: Problem) -> bool:
     return problem.batch[-1] == 1 and is_large and is_light
 
 
-def _suits_the_groups(problem: Problem, choice: Choice) -> bool:
-    """A ragged tile should hold most groups whole, and leave no more room unused than it must."""
+def _suits_the_groups(problem: Problem, device: Device, choice: Choice) -> bool:
+    """A ragged tile should leave little room unused, and hold most groups whole unless SMs would idle."""
     if problem.form is not Form.RAGGED_ROWS or problem["index"] or choice.family is not HOPPER:
         return True
     rows, width = problem.m / problem.groups, choice.config.n
-    return min(rows, _WIDE_TILE) <= width <= max(4 * rows, 32)
+    is_needed = count_tiles(problem, choice) <= _FEW_WAVES * device.sms
+    return (width >= min(rows, _WIDE_TILE) or is_needed) and width <= max(4 * rows, 32)
 
 
 def can_split(problem: Problem) -> bool:
