@@ -5,7 +5,7 @@ columns 2 * (l % 4) and the next. `accumulators[half][i][j]` is the four of row 
 """
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import islice, product
 from typing import Any
 
 import cutlass
@@ -164,6 +164,23 @@ class FragmentEpilogue:
             return self.formula.value(name, held[place])
         value = self.formula.value(name, held[place - place % 32])
         return type(value)(cute.arch.shuffle_sync(value, self.lane_col + place % 32))
+
+
+def fragments_at(accumulators: Accumulators, place: Int32, count: int) -> Accumulators:
+    """Copies of `count` column blocks from block `place * count`. Only a jump can index registers."""
+    rows = [row for half in accumulators for row in half]
+    cases = [
+        [value for row in rows for four in row[start : start + count] for value in four]
+        for start in range(0, len(rows[0]), count)
+    ]
+    size, labels = len(cases[0]), [f"CASE{case}" for case in range(len(cases))]
+    lines = [f"{{ CASES: .branchtargets {', '.join(labels)};", f"brx.idx.uni ${size}, CASES;"]
+    for case, label in enumerate(labels):
+        moves = (f"mov.b32 ${at}, ${(case + 1) * size + 1 + at};" for at in range(size))
+        lines.append(f"{label}: {' '.join(moves)} bra.uni DONE;")
+    inputs = [place, *(value for case in cases for value in case)]
+    copies = iter(ptx.asm("\n".join([*lines, "DONE: }"]), [type(inputs[1])] * size, inputs))
+    return [[[list(islice(copies, 4)) for _ in range(count)] for _ in half] for half in accumulators]
 
 
 @cute.jit

@@ -9,7 +9,7 @@ Who arrives on each barrier:
     tile full     the scheduling warp
     tile empty    every other warp at work; of the whole cluster, where one block schedules for all
     turn          (ping-pong) both math warpgroups: the one that has issued its MMAs and the one that waits
-    term full     the first warp of the math warpgroup, expecting TMA's bytes
+    term full     the last warp of the math warpgroup, expecting TMA's bytes
     room          (k split in a cluster) every math warp on the tile, in every block that has a part of it
     parts landed  each of this block's math warps on the tile, expecting the bytes that are sent to it
 """
@@ -22,7 +22,7 @@ from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
-from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of
+from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of, has_unowned_tiles
 from dsl_kernels.hopper.operands import GATHER_WARPS
 from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block, initialise_barrier
 from dsl_kernels.hopper.scaling import BATCHES
@@ -134,7 +134,7 @@ class ThreadBlock:
         stages = cutlass.max(count_blocks(tile.k_end - tile.k, self.layout.a.depth), 1)
         # Only where it can happen: a path around the mainloop can make ptxas serialise the wgmmas.
         return (
-            ptx.select(tile.group >= 0, Int32(stages), 0) if self.spec.form == "ragged_n" else Int32(stages)
+            ptx.select(tile.group >= 0, Int32(stages), 0) if has_unowned_tiles(self.spec) else Int32(stages)
         )
 
     def stage(self, slot: Int32, side: Side) -> Int32:

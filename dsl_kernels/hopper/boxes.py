@@ -105,8 +105,8 @@ class SharedBox:
                 yield first + j * 8 * self.box.line_bytes
 
 
-def start_of_half(epilogue: EpilogueSpec, name: str, half: int, start: Int32, extent: Int32) -> Int32:
+def start_of_half(epilogue: EpilogueSpec, name: str, half: Any, start: Int32, extent: Int32) -> Int32:
     """Along the caller's columns: where an array's box lies for the result's box at `start`."""
     if epilogue.is_in_pairs(name):
         return 2 * start + half * MMA_ROWS
-    return start + extent if half else start
+    return start + half * extent

@@ -26,7 +26,6 @@ _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _BUFFER_OF_SEVERAL: Final = 2048  # With further results, which also leave few registers for a box.
 DOT_BYTES: Final = 256  # For one box: a float32 for each column and warp.
-DOT_ROOM: Final = 2 * DOT_BYTES + 4 * 256  # A warpgroup's: two boxes' dots, and a tile's row_scale.
 _MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
 _MAX_SCALED: Final = 200  # With its `_held_registers`.
 
@@ -151,12 +150,17 @@ class SharedLayout:
         wide = [("wide_out", half) for half in epilogue.halves_of("wide_out")]
         self.results = [("out", 0), *(wide if epilogue.written else ())]
 
-        dot_bytes = MATH_GROUPS * DOT_ROOM * ("dots" in epilogue.written)
+        # A warpgroup's: two boxes' shares of dots, and for each of a tile's columns its row_scale and dots.
+        self.dot_room = 2 * DOT_BYTES + 4 * config.n * (1 + config.group_rows // MMA_ROWS)
+        dot_bytes = MATH_GROUPS * self.dot_room * ("dots" in epilogue.written)
         free = SHARED_BYTES - _CONTROL_BYTES - scales_bytes - dot_bytes
         staged, each = is_staged(spec), len(self.results)
         small = _BUFFER_OF_SEVERAL if epilogue.written else _SMALL_BUFFER
         least = MATH_GROUPS * 2 * (staged * each + len(self.terms)) * small
-        self.stages = min((free - least) // self.stage_bytes, MAX_STAGES)
+        # Nothing hides a scaled tile's epilogue, so it should not wait for its stores as well.
+        is_exposed = self.scales and self.b.panels == 1 and not (config.pingpong or spec.fitted or self.terms)
+        reserved = MATH_GROUPS * 3 * _LARGE_BUFFER if is_exposed and staged else 0
+        self.stages = min((free - max(least, reserved)) // self.stage_bytes, MAX_STAGES)
         if self.terms and self.stages > _ENOUGH_STAGES:  # Terms that arrive early are worth a stage.
             self.stages -= free - self.stages * self.stage_bytes < 2 * least
         spare = (free - self.stages * self.stage_bytes) // MATH_GROUPS
@@ -200,6 +204,8 @@ class SharedLayout:
     def _out_box(self, spec: GemmSpec) -> Box:
         size = ITEMSIZE[spec.out.dtype]
         columns = math.gcd(self.columns, self.buffer_bytes // (MMA_ROWS * size))
+        if spec.form == "ragged_m":
+            columns = math.gcd(columns, spec.config.narrowing)
         if spec.out.contiguous == "n":
             return Box("n", columns, "m", MMA_ROWS, size)
         return Box("m", MMA_ROWS, "n", columns, size)
@@ -222,6 +228,10 @@ def config_of(spec: GemmSpec) -> HopperConfig:
 
 def ragged_axis(spec: GemmSpec) -> str | None:
     return spec.form[-1] if spec.form.startswith("ragged") else None
+
+
+def has_unowned_tiles(spec: GemmSpec) -> bool:
+    return ragged_axis(spec) in ("m", "n")
 
 
 def is_staged(spec: GemmSpec) -> bool:
@@ -261,12 +271,12 @@ def refusal(spec: GemmSpec) -> str | None:
         return "the accumulators do not fit in registers"
     if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
         return "narrowing must go in whole fragments, in steps that divide the tile"
-    if config.narrowing and not (spec.form == "ragged_n" or (spec.fitted and _can_fit(spec))):
-        return "narrowing is for ragged columns, or a static schedule whose b is short floats along k"
+    if config.narrowing and not _can_narrow(spec):
+        return "narrowing is for ragged columns, or short floats in a b that lies along k"
     if spec.fitted and stores_by_tma(spec) and config.narrowing * ITEMSIZE[spec.out.dtype] % 16:
         return "TMA cannot start or end a line of the result within 16 bytes"
-    if spec.form == "ragged_m":
-        return "ragged rows must be swapped, so that they lie along n"
+    if spec.form == "ragged_m" and spec.epilogue.transposed:
+        return "ragged columns must not be swapped"
     if epilogue.halves_n > 1 and spec.form == "ragged_n":
         return "a gate's halves cannot lie along the ragged axis"
     layout = SharedLayout(spec)
@@ -279,8 +289,8 @@ def refusal(spec: GemmSpec) -> str | None:
             return "TMA cannot address an operand"
         if side.extent // side.halves % (8 * side.peers if side.k_major else side.depth):
             return "the tile is not made of whole swizzle patterns"
-    if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form not in ("dense", "ragged_n")):
-        return "scales are for fp8 that is not gathered, in dense products or ragged columns"
+    if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form in ("list", "ragged_k")):
+        return "scales are for fp8 that is not gathered, and not for lists or ragged sums"
     if layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
         return "only scaled fp8 is widened, beside a b that is contiguous along k"
     if blocks * config.n // 2 + _held_registers(layout) > _MAX_SCALED:
@@ -302,6 +312,9 @@ def _held_registers(layout: SharedLayout) -> int:
     return (b.end // (4 if b.span == 1 else 1) if b else 0) + (layout.b.panels > 1) * MMA_ROWS // 2
 
 
-def _can_fit(spec: GemmSpec) -> bool:
+def _can_narrow(spec: GemmSpec) -> bool:
     whole_lines = spec.b.contiguous == "k" and spec.epilogue.halves_n == 1
+    if not spec.fitted:  # Beside ragged rows the store does not bound columns, so they go in whole boxes.
+        in_boxes = spec.form == "ragged_m" and whole_lines and spec.config.narrowing % MMA_ROWS == 0
+        return spec.form == "ragged_n" or in_boxes
     return whole_lines and spec.a.dtype in HALF | FP8 and not spec.config.dynamic

@@ -8,6 +8,7 @@ from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox
+from dsl_kernels.hopper.config import has_unowned_tiles
 from dsl_kernels.hopper.further import FurtherResults
 from dsl_kernels.hopper.mainloop import Mainloop, Place, first_place
 from dsl_kernels.hopper.pipeline import first_position
@@ -38,7 +39,7 @@ class MathGroup:
         ptx.wait_for_earlier_kernels()
         while tile.group != DONE:
             if mine:
-                if self.block.spec.form == "ragged_n" and tile.group == UNOWNED:
+                if has_unowned_tiles(self.block.spec) and tile.group == UNOWNED:
                     self._zero(tile)
                 else:
                     turns = self._compute(tile, position, turns)
@@ -84,7 +85,7 @@ class MathGroup:
 
     def _zero(self, tile: Tile) -> None:
         block, out = self.block, self.block.spec.out
-        if block.spec.form != "ragged_n":  # The DSL traces even a branch that is never taken.
+        if not has_unowned_tiles(block.spec):  # The DSL traces even a branch that is never taken.
             return
         block.wait_for_turn(self.group)
         block.pass_turn(self.group)

@@ -9,7 +9,7 @@ from dsl_kernels import ptx
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox, start_of_half
-from dsl_kernels.hopper.config import DOT_BYTES, DOT_ROOM
+from dsl_kernels.hopper.config import DOT_BYTES, MMA_ROWS
 from dsl_kernels.hopper.tma import TensorMap, TmaView
 from dsl_kernels.operands import DOT_COLUMNS
 from schedulers.tile import Tile
@@ -29,8 +29,10 @@ class FurtherResults:
         self.box, self.arrays = box, block.group(tile)
         self.view = TmaView(block.spec, tensor_map, box.box, "wide_out", self.arrays)
         self.has_dots = "dots" in block.spec.epilogue.written
-        self.dots = block.shared + self.layout.dots_start + group * DOT_ROOM
+        self.dots = block.shared + self.layout.dots_start + group * self.layout.dot_room
         self.scales = self.dots + 2 * DOT_BYTES
+        self.totals = self.scales + 4 * self.layout.columns
+        self.tile = tile
         self.loaded = ("row_scale",) * self.has_dots  # Beside dots, registers have no room to hold it.
         if self.loaded:
             self._stage_scales(tile)
@@ -48,9 +50,10 @@ class FurtherResults:
             for place in places
         ]
         for place, bits in zip(places, read, strict=True):
-            ptx.asm("st.shared.b32 [$0], $1;", inputs=[self.scales + place * 4, bits])
+            inputs = [self.scales + place * 4, bits, place < self.layout.columns]
+            ptx.asm("@$2 st.shared.b32 [$0], $1;", inputs=inputs)
 
-    def take(self, col: int) -> dict[Any, Any]:
+    def take(self, col: Any) -> dict[Any, Any]:
         """As `StagedTerms.take`, for the terms that are `loaded` here."""
         first = self.scales + (col + (cute.arch.lane_idx() & 3) * 2) * 4
         text, blocks = "ld.shared.v2.b32 {$0, $1}, [$2];", range(0, self.box.columns, 8)
@@ -73,23 +76,24 @@ class FurtherResults:
 
     @cute.jit
     def send(
-        self, shared: Int32, turn: Int32, row: Int32, row_end: Int32, col: Int32, col_end: Int32
+        self, shared: Int32, turn: Int32, block: int, row: Int32, row_end: Int32, col: Int32, col_end: Int32
     ) -> None:
-        """After the barrier, and before the first warp commits its stores."""
+        """After the barrier. Each result has its own warp, as the next barrier waits for the slowest."""
         if row < row_end:  # Past its end, a first half would run into the second.
-            if self.box.warp == 0:
-                self._store(shared, row, col, col_end)
+            if (self.box.warp > 0) & (self.box.warp < len(self.layout.results)):
+                self._store(shared, self.box.warp - 1, row, col, col_end)
             if cutlass.const_expr(self.has_dots):
-                if self.box.warp == 1:
-                    self._store_dots(turn, row, col, col_end)
+                if self.box.warp == 0:
+                    self._add_dots(turn, block, col - self.tile.col)
+        if self.box.warp > 0:
+            ptx.asm("cp.async.bulk.commit_group;")
 
-    def _buffer(self, shared: Int32, half: int) -> Int32:
+    def _buffer(self, shared: Int32, half: Any) -> Int32:
         return shared + (1 + half) * self.layout.buffer_bytes
 
-    def _store(self, shared: Int32, row: Int32, col: Int32, col_end: Int32) -> None:
-        for name, half in self.layout.results[1:]:
-            start = start_of_half(self.spec.epilogue, name, half, row, self.arrays.extent("m"))
-            self.view.store(self._buffer(shared, half), start, col, col_end)
+    def _store(self, shared: Int32, half: Int32, row: Int32, col: Int32, col_end: Int32) -> None:
+        start = start_of_half(self.spec.epilogue, "wide_out", half, row, self.arrays.extent("m"))
+        self.view.store(self._buffer(shared, half), start, col, col_end)
 
     def _write_dots(self, turn: Int32, fours: list[list[Any]]) -> None:
         """Eight lanes have the same four columns. Two exchanges each halve the columns that a lane sums."""
@@ -107,13 +111,33 @@ class FurtherResults:
         total = _added(total, _from(4, total))
         ptx.asm("@$2 st.shared.f32 [$0], $1;", inputs=[place, total, (lane & 4) == 0])
 
-    def _store_dots(self, turn: Int32, row: Int32, col: Int32, col_end: Int32) -> None:
+    def _add_dots(self, turn: Int32, block: int, col: Int32) -> None:
         lane = cute.arch.lane_idx()
         place = self.dots + turn * DOT_BYTES + (lane & 15) * 16
         parts = ptx.asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", [Float32] * 4, [place])
-        address = self.arrays.matrix("dots", "float32").at(row >> (DOT_COLUMNS.bit_length() - 1), col + lane)
         total = _added(_added(*parts[:2]), _added(*parts[2:]))
-        numbers.store("float32", address, total, lane < cutlass.min(col_end - col, self.box.columns))
+        target = self.totals + 4 * (block * self.layout.columns + col + lane)
+        ptx.asm("@$2 st.shared.f32 [$0], $1;", inputs=[target, total, lane < self.box.columns])
+
+    @cute.jit
+    def finish(self, row: Int32, blocks: int) -> None:
+        """Dots go out last, as each box's fence would wait for a store to global memory."""
+        if cutlass.const_expr(self.has_dots):
+            if self.box.warp == 0:
+                cute.arch.sync_warp()
+                store_dots, width = self._store_dots, self.tile.col_end - self.tile.col
+                for col in cutlass.range(cute.arch.lane_idx(), width, 32, unroll=1):
+                    store_dots(row, blocks, col)
+                cute.arch.sync_warp()
+
+    def _store_dots(self, row: Int32, blocks: int, col: Int32) -> None:
+        dots = self.arrays.matrix("dots", "float32")
+        first = dots.at(row >> (DOT_COLUMNS.bit_length() - 1), self.tile.col + col)
+        for block in range(blocks):
+            bits = ptx.load_shared_bits(4, self.totals + 4 * (block * self.layout.columns + col))
+            ptx.store_bits(
+                4, first + dots.distance(block, 0), bits, self.tile.row_end - row > block * MMA_ROWS
+            )
 
 
 def _added(first: Float32, second: Float32) -> Float32:

@@ -13,7 +13,7 @@ from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.arguments import Arguments, Call, unpacked
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
-from dsl_kernels.hopper.config import SharedLayout, config_of, refusal
+from dsl_kernels.hopper.config import SharedLayout, config_of, has_unowned_tiles, refusal
 from dsl_kernels.hopper.consumer import MathGroup
 from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp, TermsGatherWarp
 from dsl_kernels.hopper.scales import ScaleWarp
@@ -71,7 +71,7 @@ def _launch(spec: GemmSpec, arguments: Arguments, stream: CUstream) -> None:
 
 def _beside(maps: Maps, spec: GemmSpec, arguments: Arguments) -> Arguments:
     """Without what the maps already say, as each of a kernel's parameters costs host time."""
-    zeroes = spec.form == "ragged_n"  # Tiles that no group owns, without TMA.
+    zeroes = has_unowned_tiles(spec)  # Without TMA.
     mapped = ["a", *["b"] * bool(maps.b), *["out"] * (maps.out is not None and not zeroes)]
     unused: Any = None
     strides = arguments.geometry.strides

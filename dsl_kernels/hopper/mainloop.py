@@ -1,5 +1,6 @@
 """A math warpgroup's walk along k: wait for a stage, multiply it, give it back."""
 
+import functools
 from typing import Any, NamedTuple
 
 import cutlass
@@ -9,9 +10,9 @@ from dsl_kernels import ptx
 from dsl_kernels.elements import FP8
 from dsl_kernels.epilogue.numbers import NUMBER
 from dsl_kernels.hopper import wgmma, widening
-from dsl_kernels.hopper.block import ThreadBlock
+from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
-from dsl_kernels.hopper.pipeline import Position, first_position
+from dsl_kernels.hopper.pipeline import Position, first_position, wait_for_all
 from dsl_kernels.hopper.scales import Promotion, count_after
 from schedulers.tile import Tile, count_blocks
 
@@ -114,17 +115,23 @@ class Mainloop:
     @cute.jit
     def _promoting_loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
-        sums = [Float32(0)] * (len(self.lines) * width // 2)
-        position, end = place.stage, place.scales + self.block.count_stages(tile)
+        sums, partial = [Float32(0)] * (len(self.lines) * width // 2), [Float32(0)] * (width // 2)
+        position = place.stage
+        end = Int32(cute.arch.make_warp_uniform(place.scales + self.block.count_stages(tile)))  # Only once.
+        promotion = Promotion(self.block, self.first_line, self.lines, width // 2)
+        add_stage = functools.partial(self._add_stage, promotion, end, tile.k < 0)
+        self._wait_ahead(promotion, position, place.scales, Boolean(False))
+        scales = promotion.read(place.scales)
         for count in cutlass.range(place.scales, end, unroll=1):
-            self.block.wait_for_stage(position)
-            if cutlass.const_expr(bool(self.block.layout.scales)):
-                sums = self._add_scaled_stage(sums, position, count, count + 1 == end)
-            else:
-                sums = self._add_stage(sums, position.slot)
-            position = self.block.stages.next(position)
+            sums, partial, scales, position = add_stage(sums, partial, scales, position, count)
         self.block.pass_turn(self.group)
         return sums
+
+    def _wait_ahead(self, promotion: Promotion, position: Position, count: Int32, needless: Boolean) -> None:
+        stage = self.block.stages.full(position.slot), position.lap
+        wait_for_all([stage, *promotion.barriers(count)], needless)
+        if self.spec.gather:
+            publish_to_async_proxy()
 
     def _start(
         self, sums: list[Any], slot: Int32, accumulate: Boolean, first_step: Any, steps: int
@@ -136,45 +143,43 @@ class Mainloop:
         wgmma.commit()
         return started
 
-    def _add_stage(self, sums: list[Any], slot: Int32) -> list[Any]:
-        added = []
-        for line, own in zip(self.lines, self._by_block(sums), strict=True):
-            partial = self._finish_partial(self._start_partial(len(own), line, slot), line, slot)
-            # Not pure: moved below the next wgmma, these would need registers for two partial sums.
-            added += [
-                ptx.asm("add.f32 $0, $0, $1;", inputs=[new], tied=[old])[0]
-                for old, new in zip(own, partial, strict=True)
-            ]
-        return added
+    def _add_stage(
+        self,
+        promotion: Promotion,
+        end: Int32,
+        never: Boolean,
+        sums: list[Any],
+        partial: list[Any],
+        scales: list[Any],
+        position: Position,
+        count: Int32,
+    ) -> tuple[list[Any], list[Any], list[Any], Position]:
+        """One warpgroup adds while the other's wgmmas run, so all else is done during its own.
 
-    def _add_scaled_stage(
-        self, sums: list[Any], position: Position, count: Int32, is_last: Boolean
-    ) -> list[Any]:
-        """While one warpgroup scales and adds, the other's wgmmas run."""
+        ptxas must think that a block may add to the `partial` before it, or it starts a second, and spills.
+        """
         added: list[Any] = []
-        slot = position.slot
-        scales = Promotion(self.block, count, self.first_line, self.lines, len(sums) // len(self.lines))
+        block, slot, factor = self.block, position.slot, promotion.factors(scales)
+        following, widens = block.stages.next(position), block.layout.b.panels > 1
         for line, own in zip(self.lines, self._by_block(sums), strict=True):
-            if added:  # It passes at once. Without a branch, ptxas starts a second partial sum, and spills.
-                self.block.wait_for_stage(position)
-            partial = self._start_partial(len(own), line, slot)
-            scales.read(line, is_last)
-            added += scales.add(line, own, self._finish_partial(partial, line, slot))
-        return added
-
-    def _start_partial(self, count: int, line: int, slot: Int32) -> list[Any]:
-        if self.block.layout.b.panels > 1:
-            return widening.start_product(self.block, slot, self.first_line, line, count)
-        wgmma.begin()
-        partial = self._multiply([ptx.undefined(Float32) for _ in range(count)], line, slot, Boolean(False))
-        wgmma.commit()
-        return partial
-
-    def _finish_partial(self, partial: list[Any], line: int, slot: Int32) -> list[Any]:
-        partial = wgmma.finish(partial)
-        if line == self.lines[-1]:
-            self.block.release_stage(slot, True)
-        return partial
+            if widens:
+                if added:  # It passes at once. The branch does what `never` does.
+                    block.wait_for_stage(position)
+                started = widening.start_product(block, slot, self.first_line, line, len(own))
+            else:
+                wgmma.begin()
+                started = self._multiply(partial, line, slot, never)
+                wgmma.commit()
+            promotion.prepare(line, factor)
+            if line == self.lines[-1]:
+                promotion.release(count, count + 1 == end)
+                self._wait_ahead(promotion, following, count + 1, count + 1 == end)
+            finished = wgmma.finish(started)
+            if line == self.lines[-1]:
+                block.release_stage(slot, True)
+            added += promotion.add(line, factor, own, finished)
+            partial = partial if widens else finished
+        return added, partial, promotion.read(count + 1), following
 
     def _multiply(
         self,

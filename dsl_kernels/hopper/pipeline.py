@@ -1,12 +1,14 @@
 """Rings of shared-memory slots guarded by mbarriers, and the queue of tiles that is one of them."""
 
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
 from schedulers.tile import Tile
+
+_SLEEP_NS: Final = 1_000_000
 
 
 class Position(NamedTuple):
@@ -48,9 +50,9 @@ class Ring:
     def wait_full(self, position: Position) -> None:
         wait(self.full(position.slot), position.lap)
 
-    def wait_empty(self, position: Position) -> None:
+    def wait_empty(self, position: Position, is_long: bool = False) -> None:
         """Returns at once during the first lap."""
-        wait(self.empty(position.slot), position.lap ^ 1)
+        wait(self.empty(position.slot), position.lap ^ 1, is_long)
 
     def next(self, position: Position) -> Position:
         wraps = position.slot == self.slots - 1
@@ -132,8 +134,21 @@ def arrive_expecting(barrier: Int32, byte_count: Int32 | int) -> None:
     ptx.asm(text, inputs=[barrier, byte_count])
 
 
-def wait(barrier: Int32, parity: Int32) -> None:
-    text = """{ .reg .pred passed;
-        RETRY: mbarrier.try_wait.parity.shared::cta.b64 passed, [$0], $1;
-        @!passed bra RETRY; }"""
+def wait_for_all(barriers: list[tuple[Int32, Int32]], needless: Boolean) -> None:
+    """`wait` for each barrier and parity. Where all have passed, that takes the time of one."""
+    asks = [
+        f"wait.parity.shared::cta.b64 passed, [${at}], ${at + 1};" for at in range(1, 2 * len(barriers), 2)
+    ]
+    tests = " ".join(f"mbarrier.test_{ask} and.pred all, all, passed;" for ask in asks)
+    waits = " ".join(f"RETRY{n}: mbarrier.try_{ask} @!passed bra RETRY{n};" for n, ask in enumerate(asks))
+    text = f"""{{ .reg .pred passed, all; mov.pred all, 1; {tests}
+        or.pred all, all, $0; @all bra DONE; {waits} DONE: }}"""
+    ptx.asm(text, inputs=[needless, *(each for pair in barriers for each in pair)])
+
+
+def wait(barrier: Int32, parity: Int32, is_long: bool = False) -> None:
+    """In a long wait the warp sleeps until the barrier wakes it, and takes no turns from the math warps."""
+    text = f"""{{ .reg .pred passed;
+        RETRY: mbarrier.try_wait.parity.shared::cta.b64 passed, [$0], $1{f", {_SLEEP_NS}" * is_long};
+        @!passed bra RETRY; }}"""
     ptx.asm(text, inputs=[barrier, parity])

@@ -40,7 +40,7 @@ class ScheduleWarp:
             self.queue.put(position, tile)
             while tile.group != DONE:
                 position = self.queue.ring.next(position)
-                self.queue.ring.wait_empty(position)
+                self.queue.ring.wait_empty(position, is_long=True)
                 index = self._index_after(index)
                 cursor, tile = self.scheduler.locate(cursor, index)
                 self.queue.put(position, tile)

@@ -5,7 +5,9 @@ layout, and one stage's would be a few bytes from each of many sectors. A *count
 stages around and around that ring. Each tile starts a new batch.
 """
 
+from collections.abc import Callable
 from functools import cache
+from itertools import chain
 from typing import Any, Final
 
 import cutlass
@@ -66,7 +68,7 @@ class ScaleWarp:
             for half in range(side.halves)
             for first in range(0, side.half, _AT_ONCE)
         ]
-        block.scales.wait_empty(position)
+        block.scales.wait_empty(position, is_long=True)
         for start in range(0, len(loads), _IN_FLIGHT):
             some = loads[start : start + _IN_FLIGHT]
             fetched = [self._fetch(tile, number + self.stage, *load) for load in some]
@@ -95,68 +97,89 @@ class ScaleWarp:
 
 
 class Promotion:
-    """A math thread's scales for one stage. Each is read once, and each product of two is formed once.
+    """How a math thread adds a stage's sums to its own: times their scales, if there are any.
 
     The warpgroup's blocks of 64 rows start `lines` after `first_line`, and each gives a thread `sums` sums.
     """
 
-    def __init__(
-        self, block: ThreadBlock, count: Int32, first_line: Any, lines: list[int], sums: int
-    ) -> None:
-        self.ring, self.count, self.lines, self.sums = block.scales, count, lines, sums
-        self.a, self.b = (block.layout.scales.get(name) for name in "ab")
-        self.first_line = Int32(first_line)
-        self.address = _address(block, count)
-        self._row, self._pair = cache(self._read_row), cache(self._read_pair)
-        self._product = cache(self._multiply)
+    def __init__(self, block: ThreadBlock, first_line: Any, lines: list[int], sums: int) -> None:
+        self.block, self.first_line = block, Int32(first_line)
+        self.a, self.b = a, b = [block.layout.scales.get(name) for name in "ab"]
+        # For each sum, the places of its row's and its column's scale, less the thread's own part.
+        self.places = {
+            line: [
+                (a and (line + at % 4 // 2 * 8) // a.span, b and (at // 4 * 8 + at % 2) // b.span)
+                for at in range(sums)
+            ]
+            for line in lines
+        }
+        rows, columns = zip(*chain(*self.places.values()), strict=True)
+        self.rows = sorted(set(rows)) if a else []
+        self.pairs = sorted({column & -2 for column in columns}) if b else []
+        self.own_row = self._own_row(a) if a else None
+        self.own_column = 8 * (cute.arch.lane_idx() & 3) if b and b.span == 1 else 0
 
-    def read(self, line: int, is_last_stage: Boolean) -> None:
-        """For each block in turn, while its wgmmas run."""
-        position = _position(self.count)
-        if line == self.lines[0]:
-            self.ring.wait_full(position)
-        for row, column in self._keys(line):
-            self._row(row)
-            self._column(column)
-        if line == self.lines[-1]:
-            ends_batch = is_last_stage | ((self.count & (BATCH - 1)) == BATCH - 1)
-            cute.arch.sync_warp()
-            arrive(self.ring.empty(position.slot), ends_batch & (cute.arch.lane_idx() == 0), False)
+    def barriers(self, count: Int32) -> list[tuple[Int32, Int32]]:
+        """Those to wait for before `read`, with their parities."""
+        position = _position(count)
+        return [(self.block.scales.full(position.slot), position.lap)] if self.a or self.b else []
 
-    def add(self, line: int, sums: list[Any], partial: list[Any]) -> list[Any]:
-        return [
-            ptx.asm("fma.rn.f32 $0, $1, $2, $0;", inputs=[new, self._product(*key)], tied=[old])[0]
-            for old, new, key in zip(sums, partial, self._keys(line), strict=True)
+    def read(self, count: Int32) -> list[Any]:
+        """The thread's scales for a stage."""
+        first = _address(self.block, count)
+        rows = [
+            ptx.asm(f"ld.shared.f32 $0, [$1+{4 * place}];", [Float32], [first + self.own_row])
+            for place in self.rows
         ]
-
-    def _keys(self, line: int) -> list[tuple[int | None, int | None]]:
-        """For each sum, the places of its row's and its column's scale, less the thread's own part."""
-        return [
-            (
-                self.a and (line + at % 4 // 2 * 8) // self.a.span,
-                self.b and (at // 4 * 8 + at % 2) // self.b.span,
+        pairs = [
+            ptx.asm(
+                f"ld.shared.v2.f32 {{$0, $1}}, [$2+{4 * place}];", [Float32] * 2, [first + self.own_column]
             )
-            for at in range(self.sums)
+            for place in self.pairs
+        ]
+        return list(chain(*rows, *pairs))
+
+    def release(self, count: Int32, is_last_stage: Boolean) -> None:
+        if self.a or self.b:
+            ends_batch = is_last_stage | ((count & (BATCH - 1)) == BATCH - 1)
+            empty = self.block.scales.empty(_position(count).slot)
+            cute.arch.sync_warp()
+            arrive(empty, ends_batch & (cute.arch.lane_idx() == 0), False)
+
+    def factors(self, scales: list[Any]) -> Callable[..., Any]:
+        """From a sum's places to its factor. Each is formed once."""
+        rows = dict(zip(self.rows, scales, strict=False))
+        places = (place + at for place in self.pairs for at in (0, 1))
+        columns = dict(zip(places, scales[len(rows) :], strict=True))
+
+        @cache
+        def factor(row: int | None, column: int | None) -> Any:
+            both = [side[place] for side, place in ((rows, row), (columns, column)) if place is not None]
+            return (
+                ptx.asm("mul.rn.f32 $0, $1, $2;", [Float32], both)[0] if both[1:] else next(iter(both), None)
+            )
+
+        return factor
+
+    def prepare(self, line: int, factor: Callable[..., Any]) -> None:
+        """Form a block's factors while its wgmmas run, unless each sum has its own."""
+        if not all(side and side.span == 1 for side in (self.a, self.b)):
+            for places in self.places[line]:
+                factor(*places)
+
+    def add(self, line: int, factor: Callable[..., Any], sums: list[Any], partial: list[Any]) -> list[Any]:
+        """Not pure: moved below the next wgmma, these would need registers for two partial sums."""
+        if not (self.a or self.b):
+            pairs = zip(sums, partial, strict=True)
+            return [ptx.asm("add.f32 $0, $0, $1;", inputs=[new], tied=[old])[0] for old, new in pairs]
+        return [
+            ptx.asm("fma.rn.f32 $0, $1, $2, $0;", inputs=[new, factor(*places)], tied=[old])[0]
+            for old, new, places in zip(sums, partial, self.places[line], strict=True)
         ]
 
-    def _read_row(self, key: int | None) -> Any:
-        if key is None or self.a is None:
-            return None
-        own = self.first_line >> (self.a.span.bit_length() - 1)
-        if self.a.span == 1:
-            thread = cute.arch.thread_idx()[0]
+    def _own_row(self, a: StagedScales) -> Int32:
+        """In bytes. Through a shuffle, or ptxas derives it from a special register again for every stage."""
+        thread, own = cute.arch.thread_idx()[0], a.start + (self.first_line >> (a.span.bit_length() - 1))
+        if a.span == 1:
             own += ((thread & 96) >> 1) + ((thread & 31) >> 2)
-        text = f"ld.shared.f32 $0, [$1+{4 * (self.a.start + key)}];"
-        return ptx.asm(text, [Float32], [self.address + 4 * own])[0]
-
-    def _column(self, key: int | None) -> Any:
-        return None if key is None else self._pair(key & -2)[key & 1]
-
-    def _read_pair(self, key: int) -> list[Any]:
-        own = 8 * (cute.arch.lane_idx() & 3) if self.b and self.b.span == 1 else 0
-        return ptx.asm(f"ld.shared.v2.f32 {{$0, $1}}, [$2+{4 * key}];", [Float32] * 2, [self.address + own])
-
-    def _multiply(self, row: int | None, column: int | None) -> Any:
-        if row is None or column is None:
-            return self._column(column) if row is None else self._row(row)
-        return ptx.asm("mul.rn.f32 $0, $1, $2;", [Float32], [self._row(row), self._column(column)])[0]
+        return Int32(cute.arch.shuffle_sync(4 * own, thread & 31))

@@ -1,5 +1,6 @@
 """The staged store: a warpgroup writes a box of results to shared memory, whence it goes out line by line."""
 
+from functools import partial
 from typing import Any, Final, NamedTuple
 
 import cutlass
@@ -7,12 +8,12 @@ from cutlass import Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Matrix
-from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue
+from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue, fragments_at
 from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.boxes import SharedBox
 from dsl_kernels.hopper.terms import StagedTerms
 from dsl_kernels.hopper.tma import TmaView
-from schedulers.tile import Tile
+from schedulers.tile import Tile, count_blocks
 
 _THREADS: Final = 128
 _LINES_IN_FLIGHT: Final = 8  # Of one thread.
@@ -53,56 +54,65 @@ class StagedStore:
         self, epilogue: FragmentEpilogue, sums: Accumulators, tile: Tile, first_row: Any, turns: Turns
     ) -> Turns:
         """Store the warpgroup's rows of a tile."""
-        for col in cutlass.range_constexpr(0, self.layout.columns, self.columns):
-            if tile.col_end - tile.col > col:
-                turns = self._store_boxes(epilogue, sums, tile, first_row, col, turns)
+        store_boxes, blocks = partial(self._store_boxes, epilogue, tile, first_row), self.columns // 8
+        if cutlass.const_expr(self.further is not None):  # Unrolled, it would not fit the instruction cache.
+            for place in cutlass.range(count_blocks(tile.col_end - tile.col, self.columns), unroll=1):
+                turns = store_boxes(fragments_at(sums, place, blocks), range(blocks), place, turns)
+        else:
+            for place in cutlass.range_constexpr(self.layout.columns // self.columns):
+                if tile.col_end - tile.col > place * self.columns:
+                    turns = store_boxes(sums, range(place * blocks, (place + 1) * blocks), place, turns)
+        if cutlass.const_expr(self.further is not None):
+            self.further.finish(tile.row + first_row, len(epilogue.row_offsets))
         return turns
 
     def _store_boxes(
         self,
         epilogue: FragmentEpilogue,
-        sums: Accumulators,
         tile: Tile,
         first_row: Any,
-        col: int,
+        sums: Accumulators,
+        blocks: range,
+        place: Any,
         turns: Turns,
     ) -> Turns:
+        """Those at this place along the columns, whose sums are these column blocks."""
+        col = place * self.columns
         (buffer, laps), set_bytes = turns, len(self.layout.results) * self.layout.buffer_bytes
         for i, offset in enumerate(epilogue.row_offsets):
-            number = col // self.columns * len(epilogue.row_offsets) + i
             loaded: dict[Any, Any] = {}
             if self.terms:
-                loaded, laps = self.terms.take(number, laps, epilogue.formula)
+                loaded, laps = self.terms.take(place, i, laps, epilogue.formula)
             if self.further:
                 loaded |= self.further.take(col)
             shared = self.block.buffers(self.group) + buffer * set_bytes
-            results = epilogue.results(sums, i, range(col // 8, (col + self.columns) // 8), loaded)
+            results = epilogue.results(sums, i, blocks, loaded)
             if self.further:
                 results = self.further.write(shared, buffer, results)
             self.shared_box.write(shared, self.block.spec.out.dtype, results)
             rows, cols = (tile.row + first_row + offset, tile.row_end), (tile.col + col, tile.col_end)
             corner = rows + cols if self.transposed else cols + rows
             if isinstance(self.target, TmaView):
-                self._send_by_tma(shared, buffer, corner)
+                self._send_by_tma(shared, buffer, i, corner)
             else:
                 self._send_by_threads(shared, corner)
             if self.terms:
-                self.terms.refill(number)
+                self.terms.refill(place, i)
             buffer = ptx.select(buffer == self.layout.buffers - 1, Int32(0), buffer + 1)
         return Turns(buffer, laps)
 
     @cute.jit
-    def _send_by_tma(self, shared: Int32, buffer: Int32, corner: Corner) -> None:
+    def _send_by_tma(self, shared: Int32, buffer: Int32, block: int, corner: Corner) -> None:
         inner, inner_end, outer, outer_end = corner
-        col_end = outer_end if cutlass.const_expr(self.transposed) else inner_end
+        end = inner_end if cutlass.const_expr(self.target.bounded == self.box.inner_axis) else outer_end
         publish_to_async_proxy()
-        # Only the first warp has stores to wait for. The barrier tells all that the next buffer is free.
+        # Each warp waits for its own stores. The barrier tells all that the next buffer is free.
         ptx.asm(f"cp.async.bulk.wait_group.read {self.layout.buffers - 2};")
         self.block.sync_group(self.group)
         if cutlass.const_expr(self.further is not None):
-            self.further.send(shared, buffer, *corner)
+            self.further.send(shared, buffer, block, *corner)
         if self.warp == 0:
-            self.target.store(shared, inner, outer, col_end)
+            self.target.store(shared, inner, outer, end)
             ptx.asm("cp.async.bulk.commit_group;")
 
     @cute.jit

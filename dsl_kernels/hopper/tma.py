@@ -16,7 +16,7 @@ from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
-from dsl_kernels.hopper.config import Box, SharedLayout, ragged_axis
+from dsl_kernels.hopper.config import Box, SharedLayout, has_unowned_tiles, ragged_axis
 from dsl_kernels.operands import RESULT_SHAPED, SLOT, WIDE
 from dsl_kernels.spec import GemmSpec, ListRecord
 
@@ -56,7 +56,7 @@ def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Map
 def _bounded_axis(spec: GemmSpec, name: str) -> str | None:
     """Columns past a tile's end are harmless to load, and quicker than zeros. Terms of a sum are not."""
     if name in _STORED:
-        return "n" if spec.fitted or ragged_axis(spec) == "n" else None
+        return "n" if spec.fitted else ragged_axis(spec) if has_unowned_tiles(spec) else None
     return "k" if ragged_axis(spec) == "k" and name in ("a", "b") else None
 
 

@@ -29,7 +29,7 @@ class HopperConstants(Constants):
     boundaries, search, group: finding the first tile's group, a later one's, and scanning past a group.
     fp8_mma: the promotion to float32. fp8_alone, lone_epilogue: more, with no second warpgroup.
     gather_stall: arithmetic beside warps that gather. addend: a bias or a scale.
-    slope, crowded_slope, gathered_terms: fused training. The sweep has none; they are from six layers' steps.
+    slope, gathered_terms: fused training. The sweep has none; they are from six layers' steps.
     staged, late, c: a term of the result's shape by TMA, more if it waits for a slot, or by threads.
     handover: between ping-pong warpgroups. hidden_share: what shows of an epilogue beside the other's stages.
     uneven_static, uneven_dynamic, drawn_ahead, longest_tile: the tiles that the slowest block falls behind.

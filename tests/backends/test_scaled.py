@@ -133,7 +133,8 @@ def test_precision_fp8_gathers_and_quantises_in_one_pass(launched):  # noqa: F81
         assert launched[places[0]].arguments[0].x == (x.address, 0, 512, 1)
         for at, w in zip(places, weights, strict=True):
             rows, (steps, _, a, b, *rest) = launched[at].arguments[0], launched[at + 1].arguments
-            assert (rows.rows, a, b, steps.b[:3]) == (2 * tokens, rows.values, w.values.address, (0, 4, 1))
+            own = steps.b if launched[at + 1].kernel.spec.swapped else steps.a
+            assert (rows.rows, a, b, own[:3]) == (2 * tokens, rows.values, w.values.address, (0, 4, 1))
             assert rest[-11:-5:3] == [rows.scales, w.scales.address]
 
 

@@ -23,7 +23,9 @@ class Machine:
     def __init__(self, memory, size):
         self.memory, self.shared, self.threads = memory, np.full(size // 4, np.nan), np.arange(64)
         self.arch = SimpleNamespace(
-            lane_idx=lambda: self.threads & 31, thread_idx=lambda: [self.threads], sync_warp=lambda: None
+            lane_idx=lambda: self.threads & 31,
+            thread_idx=lambda: [self.threads],
+            shuffle_sync=lambda own, _: own,
         )
 
     def compute(self, _, kind, place, step, address):
@@ -60,7 +62,7 @@ def test_each_sum_of_the_last_tile_meets_its_own_scales(case):
             )
         factors.append(spread(own.astype(np.float64), sample.block, sample.codes.shape)[:, ::128])
     row = (geometry.m - 1) // layout.rows * layout.rows
-    col = geometry.n - 93 if case.is_ragged else (geometry.n - 1) // layout.columns * layout.columns
+    col = geometry.n - 93 if spec.form == "ragged_n" else (geometry.n - 1) // layout.columns * layout.columns
     tile = SimpleNamespace(group=group, row=row, row_end=geometry.m, col=col, col_end=geometry.n, k=0)
     stages, machine = -(-geometry.k // 128), Machine(memory, BATCH * BATCHES * layout.scales_pitch)
     block = SimpleNamespace(
@@ -87,10 +89,13 @@ def test_each_sum_of_the_last_tile_meets_its_own_scales(case):
             machine.threads = threads = np.arange(128, 256)
             first, sums = config.group_rows // layout.a.halves, config.n // 2
             lines = [half * layout.rows + at for half in range(layout.a.halves) for at in range(0, first, 64)]
-            promotion = scales.Promotion(block, 12 + stage, first, lines, sums)
+            promotion = scales.Promotion(block, first, lines, sums)
+            factor = promotion.factors(promotion.read(12 + stage))
             for line in lines:
-                promotion.read(line, False)
-                found, at = np.array(promotion.add(line, [0] * sums, [1] * sums)), np.arange(sums)[:, None]
+                found, at = (
+                    np.array(promotion.add(line, factor, [0] * sums, [1] * sums)),
+                    np.arange(sums)[:, None],
+                )
                 rows = first + line + threads % 128 // 32 * 16 + threads % 32 // 4 + at % 4 // 2 * 8
                 rows, has_row = owner(layout.a, row, geometry.m, rows)
                 columns, has_column = owner(layout.b, col, geometry.n, at // 4 * 8 + threads % 4 * 2 + at % 2)

@@ -60,13 +60,14 @@ class Case:
         """The result, and how far from it a right one may be."""
         x, w = (sample.elements() for sample in self.samples())
         sums, sizes = (np.matmul(f(x), f(w).mT) for f in (np.positive, np.abs))
+        sums = sums + (self.bias() if self.has_bias else 0)
         if self.is_ragged:
             owners = np.searchsorted(BOUNDS, np.arange(len(x)), "right") - 1
             is_owned = ((owners >= 0) & (owners < len(w)))[:, None]
             sums, sizes = (
                 each[owners.clip(0, len(w) - 1), np.arange(len(x))] * is_owned for each in (sums, sizes)
             )
-        sums, errors = sums + (self.bias() if self.has_bias else 0), 2**-18 * (sizes + self.has_bias)
+        errors = 2**-18 * (sizes + self.has_bias)
         if gate := self.options.get("activation"):
             half = sums.shape[-1] // 2
             g, u = (
@@ -137,6 +138,12 @@ CASES = [
         ((433, 1152), TOKENS),
         ((5, 2 * 200, 1152), WEIGHTS),
         options={"activation": PAIRS},
+    ),
+    Case(
+        ("128x192 cooperative cluster 1x2 narrowing 64 dynamic scaled",),
+        ((433, 1152), TOKENS),
+        ((5, 584, 1152), WEIGHTS),
+        has_bias=True,
     ),
 ]
 WIDENED = [

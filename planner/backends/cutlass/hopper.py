@@ -45,7 +45,7 @@ class Hopper(Family):
 
     def configs(self) -> set[Any]:
         menu = (*_DIVISIBLE, *_WHOLE, *_NARROW, *_NARROW_GATED, *_RAGGED, *_RAGGED_SUM, *_LIST, *_GATHERING)
-        menu += _GATHERING_SUM
+        menu += (*_GATHERING_SUM, *_SLOPING, *_SLOPING_GATHERED)
         return {choice.config for choice in (*menu, *map(_for_fp8, menu))}
 
     def operand(self, stacks: tuple[Stack, ...], ragged: str | None, may_copy: bool) -> Array:
@@ -156,20 +156,32 @@ _RAGGED_SUM: Final = (*_UNEVEN, _pingpong(128, 128), _pingpong(64, 64))
 _LIST: Final = (*_UNEVEN, _pingpong(64, 128, dynamic=True))
 # Gathered rows cannot be multicast, so a cluster shares the weights, or a tile is tall enough to need none.
 _GATHERING: Final = (
-    _pingpong(128, 192, 1, 2, narrowing=16, dynamic=True),
+    _pingpong(256, 96, 1, 2, narrowing=16, dynamic=True),
     _cooperative(256, 192, narrowing=16, dynamic=True),
     _pingpong(128, 64, narrowing=16),
 )
 _GATHERING_SUM: Final = (
     _pingpong(128, 192, 1, 2, dynamic=True),
-    _pingpong(128, 128, 1, 2, dynamic=True),
+    _pingpong(192, 128, 1, 2, dynamic=True),
+    _cooperative(256, 128, 1, 2, dynamic=True),
     _cooperative(256, 128, dynamic=True),
+)
+# An epilogue that applies a slope needs the registers that these leave it.
+_SLOPING: Final = (_pingpong(128, 160, 2, narrowing=16, dynamic=True), _pingpong(128, 64, narrowing=16))
+_SLOPING_GATHERED: Final = (
+    _pingpong(192, 96, 1, 2, narrowing=16, dynamic=True),
+    _pingpong(256, 80, 1, 2, narrowing=16, dynamic=True),
+    _pingpong(128, 64, narrowing=16),
 )
 
 
 def _menu(problem: Problem, device: Device, any_size: bool) -> Iterator[tuple[Choice, bool]]:
     if problem.form in (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS):
-        ragged = _GATHERING if problem["index"] else _RAGGED
+        ragged: tuple[Choice, ...] = _GATHERING if problem["index"] else _RAGGED
+        if problem["kept"]:
+            ragged = _SLOPING_GATHERED if problem["index"] else _SLOPING
+        elif problem.written:  # A long epilogue must be hidden.
+            ragged = tuple(each for each in ragged if each.config.pingpong)  # type: ignore[attr-defined]
         yield from ((Choice(HOPPER, each.config, problem.form is Form.RAGGED_ROWS), False) for each in ragged)
     elif problem.form is Form.RAGGED_SUM and problem["index"]:
         yield from ((Choice(HOPPER, each.config, swapped=True), False) for each in _GATHERING_SUM)

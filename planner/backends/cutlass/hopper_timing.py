@@ -16,7 +16,6 @@ from planner.model.devices import Device
 from planner.model.problem import Form, Problem
 
 _SECTOR_BYTES = 32
-_ROOMY_TILE = 128 * 128  # Of one warpgroup.
 _RAMP_US = 6  # Shorter streams of reads end before they reach the memory's full rate.
 _ABSORBED_US = 8  # L2 takes in a result that would take about this long to write.
 _ALWAYS_CACHED_US = 0.3  # Operands that take less than this to read tend to be in L2 already.
@@ -56,7 +55,6 @@ class HopperWork(NamedTuple):
     converted: float
     activated: float
     sloped: float  # By a backward pass.
-    crowded: float  # The same, where the accumulators leave it few registers.
     addends: float
     staged_terms: float  # Of the result's shape, by TMA.
     late_terms: float  # Those of them that find no slot before the epilogue.
@@ -136,7 +134,7 @@ class HopperWork(NamedTuple):
     def _epilogue(self, c: HopperConstants) -> float:
         ns = self.converted * c.convert_ns + self.activated * c.activation_ns
         ns += self.addends * c.addend_ns + self.c_elements * c.c_ns + self.tma_bytes * c.tma_byte_ns
-        ns += self.sloped * c.slope_ns + self.crowded * c.crowded_slope_ns
+        ns += self.sloped * c.slope_ns
         ns += self.staged_terms * c.staged_ns + self.late_terms * c.late_ns
         ns += self.threads_elements * c.threads_element_ns + self.threads_slots * c.threads_slot_ns
         return c.tile_us + (self.boxes * c.box_ns + ns * (1 + self.pingpong * c.lone_epilogue_factor)) / 1e3
@@ -236,8 +234,7 @@ def work_of(problem: Problem, device: Device, route: Route, tiling: Tiling) -> H
         code=config.group_rows * config.n / 1e3 * (1 + activated + (not by_tma)),
         converted=converted * max(halves, len(layout.results)),
         activated=converted * activated,
-        sloped=(sloped := converted * ("kept" in spec.lined_up)),
-        crowded=sloped * (config.group_rows * config.n > _ROOMY_TILE),
+        sloped=converted * ("kept" in spec.lined_up),
         addends=converted * halves * ranks.count(1),
         staged_terms=stored * len(layout.terms),
         late_terms=stored * len(layout.terms) * layout.late_share,

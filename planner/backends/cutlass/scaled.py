@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from dsl_kernels import jit
 from dsl_kernels.elements import FP8
-from dsl_kernels.hopper.config import MATH_GROUPS, MMA_ROWS, config_of, layout_of
+from dsl_kernels.hopper.config import MATH_GROUPS, config_of, layout_of
 from planner.backends import constants
 from planner.backends.base import Candidate, Runner, innermost_batch, over_outer_batches, refusal_of
 from planner.backends.cost import overlapped
@@ -27,8 +27,9 @@ from planner.model.problem import Form, Problem
 _EXPANDING: Final = expanding(BACKEND)
 _FITTED: Final = 6  # The best few, besides each kernel's best.
 _BOUND: Final = ", plus 2^-21 (|A||B|) from scales, whose products must lie in float32's normal range"
-# Estimates from instruction counts, as shares of the arithmetic at its peak rate.
-_COLUMN_SCALES: Final = 0.2  # Reading one for each column, which a warpgroup's blocks share.
+# Shares of the arithmetic at its peak rate. The first two were timed; the others follow from instructions.
+_SCALES: Final = 0.2
+_COLUMN_SCALES: Final = 0.35  # More, where each column has its own.
 _ELEMENT_SCALES: Final = 0.25  # Forming one for each element.
 _WIDER_ARITHMETIC: Final = 0.65  # Half, which fp8 would save, and the longer lines of b.
 _WIDENING_SECONDS: Final = 3e-11  # A warpgroup's, for each weight.
@@ -156,7 +157,7 @@ def _seconds(unscaled: float, values: Problem, device: Device, route: Route) -> 
     """With what the family's own model leaves out."""
     config, scales = config_of(route.spec), layout_of(route.spec).scales
     rows, columns = (name in scales and scales[name].span == 1 for name in "ab")
-    share = columns * (_COLUMN_SCALES * MMA_ROWS / config.group_rows + rows * _ELEMENT_SCALES)
+    share = _SCALES + columns * (_COLUMN_SCALES + rows * _ELEMENT_SCALES)
     share += route.spec.fitted * constants.HOPPER.fp8_mma_factor
     arithmetic = values.flops / device.peak(values.a.dtype)
     if route.spec.b.dtype in FP8:

@@ -34,7 +34,8 @@ _FAMILY: Final = _Scaling()
 class Menu(NamedTuple):
     fixed: tuple[Choice, ...]
     fitted: tuple[Choice, ...]
-    ragged: tuple[Choice, ...]
+    ragged: tuple[Choice, ...]  # The ragged axis lies along n.
+    of_rows: tuple[Choice, ...] = ()  # Ragged rows stay along m.
 
 
 def _tile(*sides: Any, swapped: bool = False, **options: Any) -> Choice:
@@ -63,6 +64,11 @@ _OF_FP8: Final = Menu(
         _tile(128, 160, 2, narrowing=16, dynamic=True),
         _tile(128, 32, narrowing=16, pingpong=True),
     ),
+    (
+        _tile(128, 192, 1, 2, narrowing=64, dynamic=True),
+        _tile(128, 192, narrowing=64),
+        _tile(128, 192, 1, 2, dynamic=True),  # A gate cannot narrow.
+    ),
 )
 # Only the kernel's a can come from registers, so the weights lie there. They take what those scales would.
 _WIDENING: Final = Menu(
@@ -83,9 +89,11 @@ def widens(problem: Problem) -> bool:
 
 
 def menu_for(problem: Problem) -> Menu:
-    return Menu(
-        *(tuple(_with_scales(tiles, problem)) for tiles in (_WIDENING if widens(problem) else _OF_FP8))
-    )
+    """Its `ragged` has all that serve the problem's form."""
+    fixed, fitted, ragged, of_rows = _WIDENING if widens(problem) else _OF_FP8
+    if problem.form is Form.RAGGED_ROWS:
+        ragged = (*(replace(choice, swapped=True) for choice in ragged), *of_rows)
+    return Menu(*(tuple(_with_scales(tiles, problem)) for tiles in (fixed, fitted, ragged)))
 
 
 def has_label(config: str) -> bool:
@@ -136,9 +144,8 @@ def unscaled(problem: Problem) -> Problem:
 def _with_scales(menu: tuple[Choice, ...], problem: Problem) -> Iterator[Choice]:
     a, b = (_scales(problem, name) for name in "ab")
     for choice in menu:
-        swapped, config = choice.swapped or problem.form is Form.RAGGED_ROWS, choice.config
-        sides: Any = {"a": b, "b": a} if swapped else {"a": a, "b": b}
-        yield replace(choice, config=replace(config, **sides), swapped=swapped)
+        sides: Any = {"a": b, "b": a} if choice.swapped else {"a": a, "b": b}
+        yield replace(choice, config=replace(choice.config, **sides))
 
 
 def _scales(problem: Problem, name: str) -> Scales | None:

@@ -75,7 +75,9 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
         config = choice.config
         if config.narrowing:
             step = config.narrowing * config.cluster_n
-            width = min(width, step * _pieces(total, groups, step) / blocks[axis])
+            along = int(not choice.swapped)  # The caller's axis that is the kernel's n.
+            steps = _pieces(total, groups, step) if along == axis else ceil_div(sides[along], step)
+            width = min(width, step * steps / blocks[along])
         spread = sqrt(positive(size * blocks[axis] / max(total, 1) - 1)) / 2 if groups > 1 else 0
         spread = min(spread, 0.5)
 

@@ -7,7 +7,7 @@ from tests.support.scaled import CASES, WIDENED
 
 pytestmark = pytest.mark.gpu
 # The others differ only in which scale meets which sum, which is tested without a GPU.
-CHOSEN = [CASES[0], CASES[3], CASES[5], *WIDENED]
+CHOSEN = [CASES[0], CASES[3], *CASES[5:], *WIDENED]
 
 
 @pytest.mark.parametrize("case", CHOSEN, ids=str)
