@@ -15,6 +15,7 @@ from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
 from schedulers.tile import Block
+from schedulers.triangle import TriangleScheduler
 
 _AFTER_ADDRESSES = (Int64, Int64, Float64, Float64)
 # What follows the geometry, flat because a tuple costs host time: see `gemm.launcher`.
@@ -137,6 +138,8 @@ def make_scheduler(spec: GemmSpec, arguments: Arguments, block: Block, balance: 
     if spec.fitted:
         steps, fit = block._replace(n=spec.config.narrowing), geometry.fit
         return FittedScheduler(steps, m, n, k, groups, splits, band, Int32(fit.pieces), Int32(fit.whole))
+    if spec.triangle:
+        return TriangleScheduler(block, spec.triangle, m, n, k, groups, splits, band)
     if spec.form == "dense":
         return PersistentScheduler(block, m, n, k, groups, splits, band)
     boundaries = Boundaries(arguments.groups, spec.wide_offsets, Int32(geometry.has_start))

@@ -31,6 +31,7 @@ class EpilogueSpec:
         tuple[str, str], ...
     ] = ()  # The extras that vary along one axis, with the caller's m or n.
     written: tuple[str, ...] = ()  # Which of FURTHER_RESULTS it has. `wide_out` has the type of `out`.
+    triangle: str | None = None  # It stores no element outside this one.
 
     @cached_property
     def gated(self) -> bool:
@@ -131,6 +132,9 @@ class GemmSpec:
     limited: bool = False  # Some SMs are to stay free, so the portable kernel overlaps no other kernel.
     short: bool = False  # It takes no address after the last that it uses, as each costs 30 ns of host time.
     lined_up: tuple[str, ...] = ()  # Terms with the result's shape, element size and aligned axis.
+    triangle: str | None = None  # It visits only the tiles that meet this one.
+    conjugated: str = ""  # Which of a and b. Like the next, only for complex operands.
+    symmetric: bool = False  # Exchanging a and b must not change how a term rounds.
 
     @cached_property
     def slots(self) -> int:

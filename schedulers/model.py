@@ -64,6 +64,26 @@ def fitted(
             yield Tile(batch, *rows[row], *cols[col], *part, split)
 
 
+def triangular(
+    block: Block, triangle: str, m: int, n: int, k: int, batches: int, splits: int, band: int
+) -> Iterator[Tile]:
+    side, width = min(m, n), max(abs(band), 1)
+    if triangle == "lower":
+        rows, cols = _pieces(0, m, block.m), _pieces(0, side, block.n)
+        stairs = [[(*row, *col) for col in cols if col[0] < row[1]] for row in rows]
+    else:
+        rows, cols = _pieces(0, side, block.m), _pieces(0, n, block.n)
+        stairs = [[(*row, *col) for col in cols[::-1] if row[0] < col[1]] for row in rows[::-1]]
+    places: list[tuple[int, int, int, int]] = []
+    for first in range(0, len(stairs), width):
+        own, common = stairs[first : first + width], len(stairs[first])
+        places += [row[col] for col in range(common) for row in own]
+        places += [place for row in own for place in row[common:]]
+    for batch in range(batches):
+        for split, part in enumerate(even_parts(0, k, block.k, splits)):
+            yield from (Tile(batch, *place, *part, split) for place in places)
+
+
 def listed(block: Block, sizes: Iterable[tuple[int, int, int]], band: int) -> Iterator[Tile]:
     for group, (m, n, k) in enumerate(sizes):
         yield from _product(block, group, m, n, (0, k), 1, band)

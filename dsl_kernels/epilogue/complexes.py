@@ -26,6 +26,9 @@ class Complex:
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.re + other.re, self.im + other.im)
 
+    def conjugate(self) -> "Complex":
+        return Complex(self.re, -self.im)
+
     def __mul__(self, scale: "Complex") -> "Complex":
         """A real scale stays real, or its zero imaginary part would turn an Inf into NaN."""
         re, im, is_real = self.re * scale.re, self.im * scale.re, scale.im == 0.0
@@ -41,6 +44,13 @@ class Complex:
 def add_product(total: Sequence[Any], x: Complex, y: Complex) -> list[Any]:
     re, im = total
     return [fma(-x.im, y.im, fma(x.re, y.re, re)), fma(x.im, y.re, fma(x.re, y.im, im))]
+
+
+def add_product_symmetrically(total: Sequence[Any], x: Complex, y: Complex) -> list[Any]:
+    """An FMA would round only one of the imaginary part's two products. The `rn` forbids making one."""
+    part = type(total[1])
+    one, other = (ptx.compute(f"mul.rn.f{part.width}", part, *pair) for pair in ((x.re, y.im), (x.im, y.re)))
+    return [add_product(total, x, y)[0], total[1] + (one + other)]
 
 
 def fetch(dtype: str, address: Int64, enabled: Boolean) -> Any:

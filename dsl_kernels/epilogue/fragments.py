@@ -17,6 +17,7 @@ from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.gates import halves_of
 from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.spec import EpilogueSpec
+from schedulers.stairs import is_within
 from schedulers.tile import Tile
 
 _PREFETCH_BYTES = 64
@@ -80,7 +81,7 @@ class FragmentEpilogue:
         """
         places = {j: [(self.row_offsets[i] + dr, 8 * j + dc) for dr, dc in self.places] for j in blocks}
         bits = {
-            (name, half, r, c): self.formula.fetch(name, self.row, self.col, half, self._inside(r, c), (r, c))
+            (name, half, r, c): self.formula.fetch(name, self.row, self.col, half, self.inside(r, c), (r, c))
             for name, j in product(self.unread, blocks)
             for r, c in places[j]
             for half in self.formula.halves(name)
@@ -113,7 +114,7 @@ class FragmentEpilogue:
             for j in blocks
         ]
         if self.spec.must_fit:
-            inside = [self._inside(r, c) for j in blocks for r, c in places[j]]
+            inside = [self.inside(r, c) for j in blocks for r, c in places[j]]
             self.formula.report_overflow([value for four in results for value in four], inside)
         return results
 
@@ -127,10 +128,11 @@ class FragmentEpilogue:
                 for j, four in zip(blocks, self.results(accumulators, i, blocks), strict=True):
                     for (dr, dc), value in zip(self.places, four, strict=True):
                         r, c = offset + dr, 8 * j + dc
-                        numbers.store(out.dtype, first + out.distance(r, c), value, self._inside(r, c))
+                        numbers.store(out.dtype, first + out.distance(r, c), value, self.inside(r, c))
 
-    def _inside(self, r: int, c: int) -> Boolean:
-        return (self.rows_left > r) & (self.cols_left > c)
+    def inside(self, r: int, c: Any) -> Boolean:
+        inside, triangle = (self.rows_left > r) & (self.cols_left > c), self.spec.triangle
+        return inside & is_within(triangle, self.row - self.col, c - r) if triangle else inside
 
     def _prefetch(self, name: str, tile: Tile, row: Int32, col: Int32) -> None:
         """No registers are free to hold it early, but L2 can. It most likely lies along the caller's rows."""

@@ -13,6 +13,7 @@ from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.boxes import SharedBox
 from dsl_kernels.hopper.terms import StagedTerms
 from dsl_kernels.hopper.tma import TmaView
+from schedulers.stairs import is_within
 from schedulers.tile import Tile, count_blocks
 
 _THREADS: Final = 128
@@ -131,18 +132,27 @@ class StagedStore:
         together = _THREADS // box.inner
         count = min(_LINES_IN_FLIGHT, box.outer // together)
         for start in cutlass.range(line, lines, together * count, unroll=1):
-            self._copy_lines(
-                [start + together * turn for turn in range(count)], lines, shared, place, first, step
-            )
+            own = [start + together * turn for turn in range(count)]
+            self._copy_lines(own, lines, shared, place, first, step, inner + place - outer)
 
     def _copy_lines(
-        self, lines: list[Int32], end: Int32, shared: Int32, place: Int32, first: Any, step: Any
+        self,
+        lines: list[Int32],
+        end: Int32,
+        shared: Int32,
+        place: Int32,
+        first: Any,
+        step: Any,
+        diagonal: Any,
     ) -> None:
-        size = self.box.itemsize
+        """`diagonal` is the line in which this place lies on the result's diagonal."""
+        size, triangle = self.box.itemsize, self.block.spec.epilogue.triangle
         sources = [shared + self.shared_box.swizzled(line, place * size) for line in lines]
         elements = [ptx.load_shared_bits(size, source) for source in sources]
         for line, bits in zip(lines, elements, strict=True):
-            ptx.store_bits(size, first + line * step, bits, line < end)
+            inside, at = line < end, (diagonal, line) if self.transposed else (line, diagonal)
+            inside = inside & is_within(triangle, *at) if triangle else inside
+            ptx.store_bits(size, first + line * step, bits, inside)
 
 
 def finish_stores() -> None:

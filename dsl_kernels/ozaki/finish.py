@@ -1,6 +1,8 @@
 """From products of planes to the result, for either scheme: repair, epilogue and store."""
 
 from collections.abc import Callable
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple, cast
 
 import cutlass
@@ -16,6 +18,7 @@ from dsl_kernels.ozaki.arithmetic import fma, largest, multiply
 from dsl_kernels.ozaki.constants import INFINITE_LEVEL
 from dsl_kernels.ozaki.specs import Array, Block, FinishSpec, Source
 from dsl_kernels.passes import Piece
+from schedulers.stairs import is_within
 
 Value = list[Float64]  # Its real part, then its imaginary part if it has one.
 
@@ -49,11 +52,27 @@ def finish(
 ) -> None:
     """A kernel's body. `recombine(thread, a, half, row_level, column_levels)` gives a thread's products."""
     thread = tiles.ProductThread(piece.index, block.a.source, block.first.b.source)
+    if not spec.triangle:
+        return _finish(thread, spec, block, scalars, recombine)
+    within = [is_within(spec.triangle, thread.row + block.below, column) for column in thread.columns]
+    thread.inside = [inside & is_wanted for inside, is_wanted in zip(thread.inside, within, strict=True)]
+    _run_if(reduce(or_, thread.inside), partial(_finish, thread, spec, block, scalars, recombine))
+
+
+@cute.jit
+def _run_if(condition: Boolean, work: cutlass.Constexpr) -> None:
+    if condition:
+        work()
+
+
+def _finish(thread: Any, spec: FinishSpec, block: Block, scalars: Scalars, recombine: Any) -> None:
     halves = []
     for half in (block.first, block.second)[: 2 if spec.gate == "halves" else 1]:
         row_level, column_levels = thread.records(block.a.records, half.b.records, "level")
         values = recombine(thread, block.a, half, row_level, column_levels)
-        values = _repaired(values, thread, block.a.source, half.b.source, row_level, column_levels)
+        values = _repaired(
+            values, thread, block.a.source, half.b.source, row_level, column_levels, spec.conjugated
+        )
         halves.append(
             [
                 _linear(spec, block.arrays, scalars, value, _Element(thread, column + half.offset, inside))
@@ -137,7 +156,13 @@ def _linear(spec: FinishSpec, arrays: Any, scalars: Scalars, value: Value, eleme
 
 @cute.jit
 def _repaired(
-    values: list[Value], thread: Any, a: Source, b: Source, row_level: Int32, column_levels: list[Int32]
+    values: list[Value],
+    thread: Any,
+    a: Source,
+    b: Source,
+    row_level: Int32,
+    column_levels: list[Int32],
+    conjugated: cutlass.Constexpr,
 ) -> list[Value]:
     """Where a row or column holds NaN or Inf, its planes are meaningless: those elements sum natively."""
     width = len(values[0])
@@ -149,7 +174,10 @@ def _repaired(
         for index in range(tiles.COLUMNS)
     ]
     if largest([row_level, *column_levels]) >= INFINITE_LEVEL:
-        native = [_native(row, columns[index], a, b, levels[index], width) for index in range(tiles.COLUMNS)]
+        native = [
+            _native(row, columns[index], a, b, levels[index], width, conjugated)
+            for index in range(tiles.COLUMNS)
+        ]
         flat = [
             ptx.select(
                 levels[index // width] >= INFINITE_LEVEL, native[index // width][index % width], flat[index]
@@ -160,18 +188,27 @@ def _repaired(
 
 
 @cute.jit
-def _native(row: Int64, column: Int64, a: Source, b: Source, level: Int32, width: cutlass.Constexpr) -> Value:
+def _native(
+    row: Int64,
+    column: Int64,
+    a: Source,
+    b: Source,
+    level: Int32,
+    width: cutlass.Constexpr,
+    conjugated: cutlass.Constexpr,
+) -> Value:
     """Only an Inf needs the sum: a NaN decides it."""
     needed = level == INFINITE_LEVEL
     total = [ptx.select(needed, Float64(0), float("nan")) for _ in range(width)]
     for term in cutlass.range(ptx.select(needed, Int32(a.k), 0), unroll=1):
         x = tiles.load_value(row + Int64(term) * a.k_step, width == 2)
         y = tiles.load_value(column + Int64(term) * b.k_step, width == 2)
-        total = _multiply_add(x, y, total)
+        total = _multiply_add(x, y, total, conjugated)
     return total
 
 
-def _multiply_add(x: Value, y: Value, total: Value) -> Value:
+def _multiply_add(x: Value, y: Value, total: Value, conjugated: str) -> Value:
     if len(x) == 1:
         return [fma(x[0], y[0], total[0])]
+    x, y = ([z[0], -z[1]] if name in conjugated else z for name, z in (("a", x), ("b", y)))
     return [fma(x[0], y[0], fma(-x[1], y[1], total[0])), fma(x[0], y[1], fma(x[1], y[0], total[1]))]

@@ -80,6 +80,7 @@ class Block(NamedTuple):
     first: Half
     second: Half
     arrays: Annotated[Any, Arrays]
+    below: int = 0  # Its first row, less its first column.
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,8 @@ class FinishSpec:
     out: str
     terms: tuple[tuple[str, str], ...] = ()  # As in `EpilogueSpec`.
     activation: str | None = None
+    triangle: str | None = None
+    conjugated: str = ""  # Which of a and b.
 
     @property
     def gate(self) -> str | None:

@@ -14,6 +14,7 @@ from dsl_kernels import ptx
 from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.fragments import Accumulators, FragmentEpilogue
+from schedulers.stairs import is_within
 
 _QUAD = 4
 
@@ -36,7 +37,7 @@ class Strip:
 
     def __init__(self, epilogue: FragmentEpilogue, array: Matrix, offset: int) -> None:
         self.array, self.size = array, array.itemsize
-        self.rows_left, self.cols_left = epilogue.rows_left, epilogue.cols_left
+        self._inside = epilogue.inside
         self.first, self.lane = array.at(epilogue.row, epilogue.col), epilogue.lane
         rows, blocks = (offset, offset + 8), range(0, epilogue.columns, 8)
         self.elements = [(r, block + c) for r in rows for block in blocks for c in (0, 1)]
@@ -50,6 +51,10 @@ class Strip:
         start, left = array.at(0, epilogue.col - epilogue.lane_col), epilogue.cols_left + epilogue.lane_col
         is_aligned = (Int32(start) | Int32(array.distance(1, 0))) & (width * self.size - 1) == 0
         self.suits = (array.col == 1) & is_aligned & ((left >= blocks.stop) | (left & (width - 1) == 0))
+        if triangle := epilogue.spec.triangle:  # Nor the diagonal, so two corners must lie on its right side.
+            below = epilogue.row - (self.lane >> 2) - (epilogue.col - epilogue.lane_col)
+            for corner in (blocks.stop - 1 - offset, -15 - offset):
+                self.suits &= is_within(triangle, below, corner)
 
     def read(self, wanted: Boolean) -> list[list[Any]]:
         """The bits of each block's four elements."""
@@ -101,9 +106,6 @@ class Strip:
 
     def _either(self, in_vectors: Callable[[], Any], singly: Callable[[], Any], like: list[Any]) -> list[Any]:
         return _branch(self.suits, in_vectors, singly, like) if self.has_vectors else singly()
-
-    def _inside(self, r: int, c: Any) -> Boolean:
-        return (self.rows_left > r) & (self.cols_left > c)
 
     def _at(self, r: int, c: int) -> Int64:
         return self.first + self.array.distance(r, c)

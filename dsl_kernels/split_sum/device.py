@@ -12,6 +12,7 @@ from dsl_kernels.epilogue import numbers
 from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.spec import Geometry
 from dsl_kernels.split_sum import SplitSumSpec
+from schedulers.stairs import is_within
 from schedulers.tile import count_blocks
 
 THREADS = 128
@@ -49,12 +50,12 @@ def _split_sum(piece: passes.Piece, spec: Constexpr, arguments: Arguments) -> No
     bits, address, step = run.finish(formula, sums, terms)
     size = ITEMSIZE[spec.epilogue.out]
     if cutlass.const_expr(size * run.width in (4, 8, 16)):
-        if (run.count >= run.width) & (step == size) & ((Int32(address) & (size * run.width - 1)) == 0):
+        if run.inside[0] & run.inside[-1] & (step == size) & ((Int32(address) & (size * run.width - 1)) == 0):
             chunks.store(address, chunks.join(size, bits))
         else:
-            _scatter(size, address, step, bits, run.count)
+            _scatter(size, address, step, bits, run.inside)
     else:
-        _scatter(size, address, step, bits, run.count)
+        _scatter(size, address, step, bits, run.inside)
 
 
 class Run:
@@ -72,6 +73,11 @@ class Run:
         batch, self.line, run = chunks.position(index, lines, count_blocks(length, self.width))
         self.first = run * self.width
         self.count = ptx.select(batch < geometry.batches, length - self.first, 0)
+        self.inside = [self.count > at for at in range(self.width)]
+        if triangle := spec.epilogue.triangle:
+            within = [is_within(triangle, *self._place(at)) for at in range(self.width)]
+            self.inside = [exists & is_wanted for exists, is_wanted in zip(self.inside, within, strict=True)]
+            self.count = ptx.select(within[0] | within[-1], self.count, 0)
 
         self.group = Group(arguments, Int32(batch))
         parts = self.group.matrix("a", spec.parts.dtype)
@@ -130,7 +136,7 @@ class Run:
             terms = [{name: formula.value(name, bits) for name, bits in half.items()} for half in halves]
             results.append(formula.result([half[at] for half in sums], terms))
         if self.spec.epilogue.must_fit:
-            formula.report_overflow(results, [self.count > at for at in range(self.width)])
+            formula.report_overflow(results, self.inside)
         bits = [numbers.encode(out.dtype, value) for value in results]
         return bits, out.at(*self._place(0)), (out.col if self.along_n else out.row) * out.itemsize
 
@@ -153,6 +159,6 @@ def _shape(spec: SplitSumSpec, geometry: Geometry) -> tuple[Int32, Int32, int]:
     return Int32(lines), Int32(length), 16 // ITEMSIZE[spec.parts.dtype]
 
 
-def _scatter(size: int, address: Int64, step: Int64, elements: list[Any], count: Int32) -> None:
+def _scatter(size: int, address: Int64, step: Int64, elements: list[Any], inside: list[Boolean]) -> None:
     for at, bits in enumerate(elements):
-        ptx.store_bits(size, address + step * at, bits, count > at)
+        ptx.store_bits(size, address + step * at, bits, inside[at])

@@ -13,6 +13,7 @@ from dsl_kernels.epilogue import arithmetic, complexes, numbers
 from dsl_kernels.epilogue.terms import Formula
 from dsl_kernels.spec import Geometry
 from dsl_kernels.tiny.config import THREADS, Walk
+from schedulers.stairs import is_within
 
 Sum = list[Any]  # A number, or a complex one's two parts.
 
@@ -110,6 +111,8 @@ class Patch:
         self.results = [
             (row, col, exists & has_row & has_col) for row, has_row in rows for col, has_col in cols
         ]
+        if triangle := spec.epilogue.triangle:
+            self.results = [(*at, inside & is_within(triangle, *at)) for *at, inside in self.results]
         a, b = self.group.matrix("a", spec.a.dtype), self.group.matrix("b", spec.b.dtype)
         self.sides = (
             (a.dtype, [a.at(row, 0) for row, _ in rows], a.distance(0, 1)),
@@ -134,8 +137,13 @@ class Patch:
             [self.stored.decode(dtype, bits, self.number) for bits in side]
             for (dtype, _, _), side in zip(self.sides, fetched, strict=True)
         )
+        column, row = (
+            [x.conjugate() for x in side] if name in self.spec.conjugated else side
+            for name, side in (("a", column), ("b", row))
+        )
         pairs = [(x, y) for x in column for y in row]
-        add = complexes.add_product if self.is_complex else _add_product
+        add: Any = complexes.add_product if self.is_complex else _add_product
+        add = complexes.add_product_symmetrically if self.spec.symmetric else add
         return [add(total, *pair) for total, pair in zip(sums, pairs, strict=True)]
 
     def fetch_terms(self) -> tuple[Any, list[dict[str, Any]]]:

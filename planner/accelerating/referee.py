@@ -18,6 +18,7 @@ from planner.backends.cost import COMPUTE_EFFICIENCY
 from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.errors import PlannerError, UnsupportedError
+from planner.model.layouts import Spec
 from planner.running.plans import Plan
 from planner.running.products import VERDICTS
 
@@ -123,7 +124,8 @@ def multiply(function: str, product: Product, is_tf32: bool) -> Any:
     try:
         library = arrays.library_of(a)
         readings = [array if array is None else library.read(array)[0] for array in (a, b, out, c, ends)]
-        key: Any = (policy, is_tf32, *readings, *[(type(n), n == 0, n == 1) for n in (alpha, beta)])
+        is_one = library.address(a) == library.address(b)  # It may then be symmetric.
+        key: Any = (policy, is_tf32, is_one, *readings, *[(type(n), n == 0, n == 1) for n in (alpha, beta)])
         verdict = VERDICTS.get(key) or VERDICTS.put(key, _Verdict(library.describe(a).device))
     except (PlannerError, Unreadable):
         return decline(function, "its arrays cannot be read")
@@ -190,8 +192,12 @@ def _judge(
 
 
 def _library_seconds(product: Product, ours: Plan, precision: str | None) -> float:
-    if product.ends is None:  # Without `c`, which cuBLAS may add for nothing.
-        return plan(product.a, product.b, precision=precision, backend="cublas").candidate.seconds
+    if product.ends is None:  # Without `c`, which cuBLAS may add for nothing, and with no symmetry.
+        a, b = product[:2]
+        if ours.problem.symmetric:
+            dtype, shape, strides, *_ = arrays.library_of(b).describe(b)
+            b = Spec(shape, dtype, strides)
+        return plan(a, b, precision=precision, backend="cublas").candidate.seconds
     # PyTorch's grouped kernel has no model. In the benchmarks it loses about this much, or more.
     depth = product.a.shape[-1] / (len(product.ends) if product.a.ndim == product.b.ndim else 1)
     return ours.candidate.seconds * (1 + min(350 / depth, 0.17))

@@ -45,6 +45,8 @@ def matmul(
     precision: str | None = None,
     backend: Any = "auto",
     batch_invariant: bool = False,
+    triangle: Literal["lower", "upper"] | None = None,
+    conjugate: Literal["a", "b"] | None = None,
     stream: Any = None,
 ) -> Any:
     """activation(alpha * row_scale * a @ b + beta * c + bias), with shapes as in `numpy.matmul`.
@@ -53,6 +55,7 @@ def matmul(
     column and `row_scale` one for each row. `backend="auto"` takes the fastest route; a named one runs or
     raises. With `batch_invariant`, a row's bits depend neither on the other rows nor on their number.
     `extras` are a `planner.Activation`'s further arguments: numbers, or arrays that broadcast to the result.
+    With `triangle`, only that one is computed and written. `conjugate` names an operand to conjugate.
     """
     if c is bias is row_scale is None and type(alpha) is type(beta) is float and alpha == beta == 1.0:
         terms = _NO_TERMS
@@ -61,7 +64,10 @@ def matmul(
     if activation is not extras and (extras is not None or type(activation) is not str):
         activation, terms = _with_extras(activation, extras, terms)
     arguments = (a, b, out, terms, beta, None, None)
-    return _run(arguments, (False, activation, out_dtype, precision, backend, batch_invariant), stream)
+    options = (False, activation, out_dtype, precision, backend, batch_invariant)
+    if triangle is conjugate is None:
+        return _run(arguments, options, stream)
+    return _run(arguments, (*options, triangle, conjugate), stream)
 
 
 def grouped_matmul(
@@ -114,6 +120,8 @@ def plan(
     precision: str | None = None,
     backend: Any = "auto",
     batch_invariant: bool = False,
+    triangle: Literal["lower", "upper"] | None = None,
+    conjugate: Literal["a", "b"] | None = None,
     target: str | None = None,
     max_sms: int | None = None,
 ) -> Plan:
@@ -124,7 +132,7 @@ def plan(
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     activation, terms = _with_extras(activation, extras, terms)
     arguments = Arguments(a, b, out, terms, beta)
-    options = Options(False, activation, out_dtype, precision, backend, batch_invariant)
+    options = Options(False, activation, out_dtype, precision, backend, batch_invariant, triangle, conjugate)
     return uncompiled(make_plan, arguments, options, target, max_sms)
 
 

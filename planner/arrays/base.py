@@ -131,12 +131,12 @@ class Library(ABC):
     def needs_gradient(self, array: Any) -> bool:
         return False
 
-    def may_be_lazy(self, layout: Layout) -> bool:
-        """Whether an array of this layout can be lazy without its key showing it."""
+    def is_lazy(self, array: Any) -> bool:
+        """Whether it is conjugated or negated without its memory showing it. Its key shows it."""
         return False
 
-    def is_lazy(self, array: Any) -> bool:
-        """Whether it is conjugated or negated without its memory showing it."""
+    def is_conjugated(self, array: Any) -> bool:
+        """Whether it is lazy in that way alone."""
         return False
 
     def resolved(self, array: Any, layout: Layout) -> Any:

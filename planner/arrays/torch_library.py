@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from dsl_kernels.elements import COMPLEX, ITEMSIZE
+from dsl_kernels.elements import ITEMSIZE
 from planner.arrays.base import HOST_INDEX, Description, Library, NeedsGradientError, Recogniser, Unreadable
 from planner.arrays.foreign import Unreversed
 from planner.arrays.modes import has_own_dispatch
@@ -24,6 +24,7 @@ from planner.model.layouts import Layout
 # Without memory, a tensor's address is its offset from null. No storage is this large.
 _PAST_ANY_OFFSET = 2**40
 _is_grad_enabled = torch.is_grad_enabled
+_COMPLEX = frozenset({torch.complex64, torch.complex128})
 
 
 def _is_offset(address: int, tensor: Any) -> bool:
@@ -72,8 +73,9 @@ class TorchLibrary(Library):
                 "a tensor requires gradients, which this call would not record; use planner.matmul or "
                 "planner.grouped_matmul without out=, or torch.no_grad()"
             )
-        key = (array.dtype, array.shape, array.stride(), array.get_device(), array.is_neg(), address & 15)
-        return key, address
+        dtype = array.dtype
+        lazy = array.is_neg() or (dtype in _COMPLEX and array.is_conj() and "conjugated")
+        return (dtype, array.shape, array.stride(), array.get_device(), lazy, address & 15), address
 
     def key_of(self, array: Description) -> Hashable:
         return (
@@ -210,11 +212,11 @@ class TorchLibrary(Library):
     def needs_gradient(self, array: Any) -> bool:
         return array.requires_grad and _is_grad_enabled()
 
-    def may_be_lazy(self, layout: Layout) -> bool:
-        return layout.dtype in COMPLEX
-
     def is_lazy(self, array: Any) -> bool:
         return array.is_conj() or array.is_neg()
+
+    def is_conjugated(self, array: Any) -> bool:
+        return array.is_conj() and not array.is_neg()
 
     def resolved(self, array: Any, layout: Layout) -> Any:
         span = array.detach().as_strided((layout.span[1] // ITEMSIZE[layout.dtype],), (1,))

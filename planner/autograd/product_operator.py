@@ -81,6 +81,8 @@ _OPTIONS = {
     "precision": "str?",
     "backend": "str",
     "batch_invariant": "bool",
+    "triangle": "str?",
+    "conjugate": "str?",
     "keep": "bool",
 }
 _AXES = {name: COLUMN if operands.ROW[name].axes == "n" else ROW for name in TERMS}
@@ -98,7 +100,9 @@ _SCHEMA = (
 def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The fields of Arguments and Options."""
     beta_array, bounds = inputs[2 + len(TERMS) : _EXTRAS.start]
-    numbers, ends, scale, beta, activation, dtype, precision, backend, invariant, _ = inputs[_EXTRAS.stop :]
+    numbers, ends, scale, beta, activation, dtype, precision, backend, invariant, triangle, conjugate, _ = (
+        inputs[_EXTRAS.stop :]
+    )
     terms = dict(zip(EXTRAS, joined_extras(inputs[_EXTRAS], numbers), strict=False)) if numbers else {}
     for name, at in _TERM_PLACES:
         if inputs[at] is not None:
@@ -109,7 +113,8 @@ def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]
             break
     beta = beta if beta_array is None else beta_array
     arguments = inputs[0], inputs[1], None, terms, beta, None if ends else bounds, bounds if ends else None
-    return arguments, (bounds is not None, activation, dtype, precision, _decode_backend(backend), invariant)
+    options = (bounds is not None, activation, dtype, precision, _decode_backend(backend), invariant)
+    return arguments, options if triangle is conjugate is None else (*options, triangle, conjugate)
 
 
 def _check_shapes(inputs: Any) -> None:
@@ -150,7 +155,14 @@ _checked_activations: Bounded[bool] = Bounded(1024)
 def _check_activation(inputs: Any) -> None:
     """The product alone would not notice what is wrong with it. Without extras, only the columns matter."""
     tensors = [None if x is None else (x.dtype, x.ndim) for x in inputs[: len(_TENSORS)]]
-    key = (*tensors, inputs.b.shape[-1:], inputs.activation, inputs.out_dtype, inputs.precision)
+    key = (
+        *tensors,
+        inputs.b.shape[-1:],
+        inputs.activation,
+        inputs.out_dtype,
+        inputs.precision,
+        inputs.triangle,
+    )
     if inputs.numbers:
         key += (inputs.a.shape, inputs.b.shape, *[x if x is None else x.shape for x in inputs[_EXTRAS]])
         key += (None if inputs.offsets is None else inputs.offsets.shape, inputs.ends)
@@ -169,11 +181,19 @@ def _product(*given: Any) -> tuple[Tensor, Tensor | None]:
     z = _product(*_before_activation(inputs))[0]
     layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
     extras = joined_extras(inputs[_EXTRAS], inputs.numbers)
-    return activate(layout, z, inputs.activation, extras, inputs.out_dtype), z
+    return _in_triangle(activate(layout, z, inputs.activation, extras, inputs.out_dtype), inputs.triangle), z
 
 
 def _before_activation(inputs: Any) -> Any:
-    return inputs._replace(**_NO_ACTIVATION, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype))
+    """An extra's gradient sums over all elements, and the zeros beyond a triangle might give it NaN."""
+    triangle = inputs.triangle if all(extra is None for extra in inputs[_EXTRAS]) else None
+    return inputs._replace(
+        **_NO_ACTIVATION, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype), triangle=triangle
+    )
+
+
+def _in_triangle(matrices: Tensor, triangle: str | None) -> Tensor:
+    return matrices if triangle is None else matrices.tril() if triangle == "lower" else matrices.triu()
 
 
 product = Operator(_product, _SCHEMA, reads_host=True)
@@ -228,6 +248,9 @@ def _differentiate(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str,
         inputs = inputs._replace(backend=inputs.backend.rpartition("|")[2])
     if inputs.precision == "fp8":  # No gradient is worked out in fp8.
         inputs = inputs._replace(precision=None)
+    if conjugate := inputs.conjugate:
+        inputs = inputs._replace(conjugate=None, **{conjugate: getattr(inputs, conjugate).conj()})
+    grad = _in_triangle(grad, inputs.triangle)
     of_extras: dict[str, Tensor] = {}
     if inputs.activation is not None:
         z = product(*_before_activation(inputs))[0] if z is None else z
@@ -235,8 +258,11 @@ def _differentiate(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str,
         layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
         extras = inputs[_EXTRAS], inputs.numbers
         grad, of_extras = activation_gradients(layout, z, grad, inputs.activation, *extras, wanted)
+        grad = _in_triangle(grad, inputs.triangle)
     names = {name for name, needed in zip(wanted._fields, wanted, strict=True) if needed}
     gradients = _linear_gradients(inputs, grad, names, ctx.addend_shapes) | of_extras
+    if conjugate in gradients:
+        gradients[conjugate] = gradients[conjugate].conj()
     # Autograd converts each gradient to its input's type, but not from complex to real.
     return {name: found.real if name in ctx.real_inputs else found for name, found in gradients.items()}
 
@@ -257,7 +283,7 @@ def _linear_gradients(
         gradients[name] = _times_beta(inputs, summed, wide) if operands.ROW[name].takes_beta else summed
     if "beta_array" in wanted:
         shares = layout.owned_part(_widened(grad, wide) * _widened(inputs.c, wide).conj())
-        gradients["beta_array"] = shares.sum().reshape(inputs.beta_array.shape)
+        gradients["beta_array"] = _in_triangle(shares, inputs.triangle).sum().reshape(inputs.beta_array.shape)
     grad = reshaped(grad, layout.shape)
 
     scales = {name: getattr(inputs, name) for name in FACTORS if getattr(inputs, name) is not None}
@@ -273,7 +299,10 @@ def _linear_gradients(
             gradients[name] = layout.collect(terms, scales[name].shape, _AXES[name])
 
     if wanted & {"a", "b"}:
-        plain, grad = plain._replace(scale=_conjugate(inputs.scale)), _scaled(grad, list(factors.values()))
+        plain, grad = (
+            plain._replace(scale=_conjugate(inputs.scale), triangle=None),
+            _scaled(grad, list(factors.values())),
+        )
         if a.dtype == torch.float16 != grad.dtype:
             if torch.is_grad_enabled():  # A second derivative would be out of range in its turn.
                 a, b = a.float(), b.float()

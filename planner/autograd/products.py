@@ -100,7 +100,7 @@ def _settings(options: Options, a_dtype: torch.dtype, out: Any, differentiable: 
     is_default = dtype == torch.int32 and out is None and options.out_dtype is None
     keep = differentiable and activation not in SELECTING
     route = options.precision, encode_backend(options.backend), bool(options.batch_invariant)
-    return activation, None if is_default else dtype, *route, keep
+    return activation, None if is_default else dtype, *route, options.triangle, options.conjugate, keep
 
 
 def _run(arguments: Arguments, options: Options) -> Any:
@@ -121,8 +121,18 @@ def _run(arguments: Arguments, options: Options) -> Any:
         _check_members(members)
     results = [_run_one(member, options) for member in members]
     # Only now, when every member has passed its checks and read its operands.
-    results = [r if m.out is None else m.out.copy_(r) for m, r in zip(members, results, strict=True)]
+    results = [
+        r if m.out is None else _written(m.out, r, options.triangle)
+        for m, r in zip(members, results, strict=True)
+    ]
     return results if is_list else results[0]
+
+
+def _written(out: Tensor, result: Tensor, triangle: str | None) -> Tensor:
+    if triangle:
+        ones = torch.ones_like(result, dtype=torch.bool)
+        result = torch.where(ones.tril() if triangle == "lower" else ones.triu(), result, out)
+    return out.copy_(result)
 
 
 def _unpinned(backend: Any) -> Any:
@@ -218,7 +228,8 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
 def _axes(tensors: dict[str, Any], out: Any, options: Options) -> dict[str, str]:
     """How a dense product of matrices may be split. A vector with a batch axis is not followed."""
     vectors = [tensors[name] for name in TERMS if len(ROW[name].axes) == 1 and tensors[name] is not None]
-    if options.grouped or min(tensors["a"].ndim, tensors["b"].ndim) < 2 or any(v.ndim > 1 for v in vectors):
+    is_whole = options.grouped or options.triangle
+    if is_whole or min(tensors["a"].ndim, tensors["b"].ndim) < 2 or any(v.ndim > 1 for v in vectors):
         return {}
     dtype = _result_dtype(tensors["a"].dtype, out, options.out_dtype)
     is_linear = options.activation is None and all(tensors[name] is None for name in ADDENDS)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 WORKSPACE_ALIGNMENT: Final = 256  # bytes; backends also keep it between the pieces of their scratch
 NAME_A_TYPE: Final = 'give out_dtype="float64" for the true values, or "int32" to saturate'
+# In a backend's `operands`, these say that it heeds the problem's fields of those names.
+STRUCTURE: Final = frozenset({"triangle", "conjugated"})
 
 # runner(*addresses, offsets, workspace, alpha, beta, stream), by position, with an address for each operand.
 #
@@ -121,6 +123,7 @@ class Candidate:
     detail: Any = field(default=None, compare=False)  # whatever the backend wants back in build()
     measured: float | None = None  # seconds, on a problem of about this size, if tuning picked it
     margin: float = 0  # the share of its time that another must be predicted to save
+    mirrors: bool = False  # `detail` is for one triangle: see `mirroring`
 
     @property
     def label(self) -> tuple[str, str]:
@@ -185,7 +188,8 @@ class Backend(Protocol):
 
 
 def refusal_of(backend: Backend, problem: Problem, device: Device) -> str | None:
-    if unknown := [name for name in problem.present if name not in backend.operands]:
+    needed = (*problem.present, *(name for name in sorted(STRUCTURE) if getattr(problem, name)))
+    if unknown := [name for name in needed if name not in backend.operands]:
         return f"it does not take {unknown[0]}"
     is_plain_sum = problem.form is Form.DENSE and not problem.scaled
     if device.is_gpu and problem.must_fit and problem.is_too_deep and is_plain_sum:

@@ -91,7 +91,8 @@ def roofline_seconds(
 ) -> float:
     """The longer of the arithmetic, done in `dtype`, and the traffic."""
     rate = device.peak(dtype or problem.multiplied, problem.precision) * COMPUTE_EFFICIENCY / slowdown
-    return max(problem.flops / rate, memory_seconds(traffic(problem), device))
+    share = 1 / 2 if problem.symmetric else problem.wanted_share
+    return max(share * problem.flops / rate, memory_seconds(traffic(problem), device))
 
 
 def transfer_seconds(problem: Problem) -> float:

@@ -16,6 +16,7 @@ from dsl_kernels.quantized.formats import Format
 from planner.backends import cost, host_coding
 from planner.backends.base import (
     NAME_A_TYPE,
+    STRUCTURE,
     Candidate,
     Runner,
     native_guarantee,
@@ -25,11 +26,15 @@ from planner.backends.base import (
 from planner.model.devices import Device
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import Layout, numpy_dtype
-from planner.model.pieces import PIECE, pieces
+from planner.model.pieces import PIECE, pieces, runs
 from planner.model.problem import RAGGED_AXES, Form, Problem, matrix_axes
+from schedulers.stairs import is_within
 
 Multiply = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _Views = dict[str, np.ndarray]
+
+_WANTED = "wanted"  # Among the views of a triangle: whether each element belongs to it.
+_NARROWEST_STRIP, _STRIPS = 256, 16
 
 
 class NumPyArithmetic:
@@ -94,9 +99,13 @@ def _widened(array: np.ndarray, dtype: str) -> np.ndarray:
 def _cut(views: _Views, stack: Sequence[Any], **axes: slice) -> _Views:
     """Part of a product: an index for each leading axis, and a slice of m, n or k."""
     return {
-        name: view[(*stack, *(axes.get(axis, slice(None)) for axis in matrix_axes(name)))]
+        name: view[(*stack, *(axes.get(axis, slice(None)) for axis in _axes(name)))]
         for name, view in views.items()
     }
+
+
+def _axes(name: str) -> str:
+    return "mn" if name == _WANTED else matrix_axes(name)
 
 
 def _stored(problem: Problem, values: np.ndarray) -> np.ndarray:
@@ -123,7 +132,12 @@ def _finish(
         terms = {name: _widened(views[name][piece], dtype) for name in read}
         x = formula.before_activation(ARITHMETIC, product[piece].astype(dtype, copy=False), terms, *scalars)
         extras = [terms[name] if name in terms else number(numbers[name]) for name in numbers]
-        views["out"][piece] = _stored(problem, activated(problem.activation, x, extras))
+        result = activated(problem.activation, x, extras)
+        if _WANTED in views:  # An element that is not wanted must not be reported as too large.
+            wanted = views[_WANTED][piece]
+            np.copyto(views["out"][piece], _stored(problem, np.where(wanted, result, 0)), where=wanted)
+        else:
+            views["out"][piece] = _stored(problem, result)
 
 
 def _strips(views: _Views, wide: str, gated: bool) -> Iterator[_Views]:
@@ -153,6 +167,54 @@ def _single_rows(views: _Views, wide: str) -> Iterator[_Views]:
         for place in range(len(matrices["out"])):
             row = _cut(matrices, (), m=slice(place, place + 1))
             yield row | {"a": np.array(row["a"], wide, order="C")}
+
+
+def _with_triangle(views: _Views, triangle: str) -> _Views:
+    """A diagonal is wanted or not as a whole, so the flags take little memory."""
+    *_, m, n = shape = views["out"].shape
+    diagonals = is_within(triangle, 0, np.arange(1 - m, n))
+    wanted = np.lib.stride_tricks.sliding_window_view(diagonals, n)[::-1]
+    return views | {_WANTED: np.broadcast_to(wanted, shape)}
+
+
+def _from_the_diagonal(views: _Views) -> Iterator[tuple[list[Any], slice, slice]]:
+    """Strips that cover a triangle: the entries of each, its short side and its long side."""
+    *stack, m, n = views["out"].shape
+    width = min(max(_NARROWEST_STRIP, min(m, n) // _STRIPS), m, n)
+    for entries in pieces(stack, width * max(m, n)):
+        yield from ((list(entries), run, slice(run.start, None)) for run in runs(min(m, n), most=width))
+
+
+def _of_triangle(views: _Views, triangle: str) -> Iterator[_Views]:
+    for entries, short, long in _from_the_diagonal(views):
+        yield (
+            _cut(views, entries, m=long, n=short)
+            if triangle == "lower"
+            else _cut(views, entries, m=short, n=long)
+        )
+
+
+def _symmetric(
+    problem: Problem, views: _Views, wide: str, multiply: Multiply
+) -> Iterator[tuple[np.ndarray, _Views]]:
+    """Parts of the product, with their views. Each strip of the lower triangle serves the upper one too."""
+    views = views | {name: _widened(views[name], wide) for name in "ab"}
+    for entries, short, long in _from_the_diagonal(views):
+        strip, width = _cut(views, entries, m=long, n=short), short.stop - short.start
+        product = multiply(strip["a"], strip["b"])
+        square, turned = product[..., :width, :], product.conj().mT if problem.is_hermitian else product.mT
+        square[...] = np.where(np.tri(width, dtype=bool), square, turned[..., :width])
+        if problem.is_hermitian:
+            square.imag[..., range(width), range(width)] = 0
+        yield product, strip
+        if problem.triangle != "lower" and short.stop < problem.m:
+            yield turned[..., width:], _cut(views, entries, m=short, n=slice(short.stop, None))
+
+
+def _is_syrk(problem: Problem) -> bool:
+    """Whether NumPy too recognises a symmetric product, and mirrors one triangle of it."""
+    is_packed = problem.a.strides[-2:] in ((problem.k, 1), (1, problem.m))
+    return is_packed and problem.k > 1 and not problem.conjugated
 
 
 @dataclass(frozen=True)
@@ -186,6 +248,12 @@ def _views(problem: Problem, addresses: Sequence[int]) -> _Views:
         name: layout._replace(shape=(*stack, *layout.shape[-2:])).view(addresses[SLOT[name]])
         for name, layout in layouts.items()
     }
+    if problem.symmetric:
+        views["b"] = views["a"].mT
+    for name in problem.conjugated:
+        views[name] = np.broadcast_to(_distinct(views[name]).conj(), views[name].shape)
+    if problem.triangle:
+        views = _with_triangle(views, problem.triangle)
     for name, format in zip("ab", problem.formats, strict=False):
         if format:
             operand = _Quantized(
@@ -221,7 +289,16 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
     is_plain = not (multiply or problem.terms or problem.scaled or problem.activation)
     by_row = problem.batch_invariant and not multiply  # Ozaki's, at a fixed count, keeps rows apart.
     is_direct = is_plain and not by_row and problem.a.dtype == problem.out.dtype == wide
+    is_direct &= not problem.triangle and (not problem.symmetric or _is_syrk(problem))
     extras = EXTRAS[: formula.count_extras(problem.activation)]
+
+    def products(part: _Views) -> Iterator[tuple[np.ndarray, _Views]]:
+        if problem.symmetric:
+            yield from _symmetric(problem, part, wide, multiply or np.matmul)
+            return
+        for some in _of_triangle(part, problem.triangle) if problem.triangle and not by_row else [part]:
+            for strip in _single_rows(some, wide) if by_row else _strips(some, wide, problem.gated):
+                yield (multiply or np.matmul)(strip["a"], strip["b"]), strip
 
     def run(*arguments: Any) -> None:
         *addresses, offsets, _workspace, alpha, beta, _stream = arguments
@@ -237,8 +314,7 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
                 if is_direct and part["out"].flags.c_contiguous:
                     np.matmul(part["a"], part["b"], out=part["out"])
                     continue
-                for strip in _single_rows(part, wide) if by_row else _strips(part, wide, problem.gated):
-                    product = (multiply or np.matmul)(strip["a"], strip["b"])
+                for product, strip in products(part):
                     _finish(problem, product, strip, alpha, beta, numbers)
 
     return run
@@ -246,7 +322,7 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
 
 class HostBackend:
     name = "host"
-    operands = IN_FORMULA | frozenset(RARE)
+    operands = IN_FORMULA | frozenset(RARE) | STRUCTURE
     reads_offsets_on_host = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -256,7 +332,8 @@ class HostBackend:
         seconds = cost.HOST_CALL_SECONDS * problem.groups + cost.roofline_seconds(problem, device)
         accumulate = "int64" if problem.accumulator == "int32" else None
         guarantee = with_expansion(native_guarantee(problem, accumulate), problem, problem.accumulator)
-        return [Candidate(self, problem, device, "numpy", seconds, guarantee)]
+        notes = tuple(f"copies {name}, to conjugate it" for name in problem.conjugated)
+        return [Candidate(self, problem, device, "numpy", seconds, guarantee, notes=notes)]
 
     def kernels(self, candidate: Candidate) -> list[Any]:
         return []

@@ -23,7 +23,8 @@ def simplify(problem: Problem) -> Problem:
     rows: _Axis = (problem.m, {name: op.row_stride for name, op in operands.items()})
     of_b = {name: op.row_stride for name, op in operands.items() if ROW[name].axes == "kn"}
     rows[1].update(dict.fromkeys(of_b, 0))  # Their rows are K, not M.
-    for axis in [] if problem.format_of("a") else axes[::-1]:  # Blocks start anew in each matrix.
+    starts_anew = problem.format_of("a") or problem.triangle or problem.symmetric  # in each matrix
+    for axis in [] if starts_anew else axes[::-1]:
         # What has no rows of its own must be the same for the whole matrix.
         shared = not any(stride for name, stride in axis[1].items() if "m" not in ROW[name].axes)
         if shared and (folded := _joined(axis, rows)):

@@ -29,7 +29,7 @@ from planner import arrays
 from planner.arrays import HOST_INDEX, Library
 from planner.arrays.coded import Coded
 from planner.model.errors import InvalidProblemError, UnsupportedError
-from planner.model.layouts import Layout, Spec
+from planner.model.layouts import Layout, Spec, turned
 from planner.model.problem import MAX_GROUPS
 
 FORMATS = "formats"  # It is the first term, so that reading an unpacked call as a plain one fails at once.
@@ -99,6 +99,8 @@ class Options(NamedTuple):
     precision: Any = None
     backend: Any = "auto"
     batch_invariant: Any = False
+    triangle: Any = None
+    conjugate: Any = None
 
 
 class Scalars(NamedTuple):
@@ -122,8 +124,10 @@ class Call:
     offsets_on_host: bool
     library: Library | None  # None when every array is a Spec
     device: int | None
-    has_lazy: bool  # some array is conjugated or negated without its memory showing it
+    has_lazy: bool  # some array is conjugated or negated without its memory showing it, and is copied
     formats: tuple[Format | None, ...] = ()  # of a and b, if either is quantised
+    lazily_conjugated: str = ""  # those of a and b which are not copied for that
+    own_transpose: bool = False  # b is a's memory, transposed
 
     @property
     def width(self) -> int:
@@ -308,7 +312,7 @@ class _Describer:
         self._first = ""
         self.library: Library | None = None
         self.device: int | None = None
-        self.has_lazy = False
+        self.lazy: set[str] = set()
 
     def locate(self, name: str, array: Any) -> tuple[Layout, int | None]:
         if isinstance(array, Spec):
@@ -317,7 +321,8 @@ class _Describer:
             return Layout.of(array.dtype, array.shape, array.strides), None
         library = arrays.library_of(array, name)
         description = library.describe(array, name)
-        self.has_lazy |= library.is_lazy(array)
+        if library.is_lazy(array):
+            self.lazy.add(name)
         return description.layout, description.device
 
     def operand(self, name: str, array: Any) -> Layout:
@@ -380,6 +385,11 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
     elif not options.grouped and (ends or arguments.offsets is not None):
         raise InvalidProblemError("offsets or ends were given to a dense plan; plan_grouped takes them")
 
+    formats = arguments.terms.get(FORMATS, ())
+    is_dense = not (options.grouped or formats)
+    conjugated = [name for name in "ab" if name in describer.lazy and is_dense]
+    conjugated = [name for name in conjugated if _is_conjugated(getattr(arguments, name))]
+    copied = describer.lazy.difference(conjugated)
     return Call(
         layouts=tuple(layouts),
         scalars=tuple(scalars),
@@ -389,6 +399,19 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
         offsets_on_host=HOST_INDEX in (offsets_device, describer.device),
         library=describer.library,
         device=describer.device,
-        has_lazy=describer.has_lazy,
-        formats=arguments.terms.get(FORMATS, ()),
+        has_lazy=bool(copied),
+        formats=formats,
+        lazily_conjugated="".join(conjugated),
+        own_transpose=is_dense and copied.isdisjoint("ab") and _is_own_transpose(arguments, *layouts[:2]),
     )
+
+
+def _is_conjugated(array: Any) -> bool:
+    return arrays.library_of(array).is_conjugated(array)
+
+
+def _is_own_transpose(arguments: Arguments, a: Any, b: Any) -> bool:
+    if a != b._replace(shape=turned(b.shape), strides=turned(b.strides)):
+        return False
+    first, second = (of and of.address(x) for x in arguments[:2] for of in [arrays.find_library(x)])
+    return first is not None and first == second

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from dsl_kernels.elements import COMPLEX
 from dsl_kernels.formula import ACTIVATION_NAMES, is_traced
 from dsl_kernels.operands import BETA, EXTRAS, OPERANDS, OUT, SLOTS, A, B, C
 from planner.checking import shapes
@@ -16,7 +17,7 @@ from planner.checking.aliasing import updates_in_place
 from planner.checking.batching import simplify
 from planner.checking.calls import NAMES, Call, Options, Scalars
 from planner.checking.element_types import beside_quantized, require_fp8, result_dtype
-from planner.model.errors import InvalidProblemError
+from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.layouts import Layout, dtype_name
 from planner.model.problem import Offsets, Operand, Problem, list_of
 from planner.model.tracing.activation import require_extras
@@ -46,7 +47,7 @@ def check(call: Call, options: Options) -> Checked:
         )
     sizes = shapes.grouped_sizes(a, b, call) if options.grouped else shapes.dense_sizes(a, b, OPERANDS)
     problem, out = _problem(call.layouts, NAMES, call.scalars[0], sizes, options, call.formats)
-    problem = _guarded(problem, _names_type(call, options))
+    problem = _structured(_guarded(problem, _names_type(call, options)), call, sizes, options)
     extent = 0
     if call.offsets is not None:
         offsets = Offsets("int32", False, True)
@@ -70,8 +71,40 @@ def check_options(options: Options) -> None:
         raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict', 'tf32' or 'fp8'")
     if not isinstance(options.batch_invariant, Integral | np.bool_) or options.batch_invariant not in (0, 1):
         raise InvalidProblemError(f"batch_invariant is {options.batch_invariant!r}; give True or False")
+    for name, allowed in (("triangle", ("lower", "upper")), ("conjugate", ("a", "b"))):
+        if (value := getattr(options, name)) is not None and not (
+            isinstance(value, str) and value in allowed
+        ):
+            raise InvalidProblemError("{} is {!r}; give None, {!r} or {!r}".format(name, value, *allowed))
     if options.out_dtype is not None:
         dtype_name(options.out_dtype, "out_dtype")
+
+
+def _structured(problem: Problem, call: Call, sizes: shapes.Sizes, options: Options) -> Problem:
+    """With its triangle, its conjugates and its symmetry."""
+    if not (options.triangle or options.conjugate or call.lazily_conjugated or call.own_transpose):
+        return problem
+    if options.triangle and sizes.dropped:
+        raise InvalidProblemError("triangle was given with a 1-D operand; give two matrices, or leave it out")
+    if options.triangle and problem.gated:
+        raise InvalidProblemError(
+            "triangle was given with a gate, whose result has other columns than the product; leave one out"
+        )
+    if options.triangle and call.formats:
+        raise UnsupportedError("triangle was given with a Quantized; pass its .dequantize(dtype)")
+    is_complex = problem.a.dtype in COMPLEX
+    conjugated = "".join(x for x in "ab" if (x in call.lazily_conjugated) != (x == options.conjugate))
+    has_pairs = problem.m > 1 or (
+        is_complex and len(conjugated) == 1
+    )  # An element and its conjugate are one.
+    # With batch_invariant, a row's bits must not depend on whether the other rows happen to complete b.
+    is_free = not (problem.batch_invariant or problem.gated or problem.zero_alpha) and problem.k > 0
+    return replace(
+        problem,
+        triangle=options.triangle,
+        conjugated=conjugated * is_complex,
+        symmetric=call.own_transpose and has_pairs and is_free,
+    )
 
 
 def _check_list(call: Call, options: Options) -> Checked:
@@ -115,7 +148,7 @@ def _guarded(problem: Problem, type_is_named: bool) -> Problem:
 
 
 def _tiny(problem: Problem) -> Problem:
-    sizes = {"m": 1, "n": 2 if problem.gated else 1, "k": 1, "batch": (1,), "groups": 1}
+    sizes = {"m": 1, "n": 2 if problem.gated else 1, "k": 1, "batch": (1,), "groups": 1, "symmetric": False}
     return problem.mapped(lambda operand: Operand(operand.dtype, (0, 0, 0)), **sizes)
 
 

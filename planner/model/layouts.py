@@ -60,6 +60,11 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def turned(values: Sequence[int]) -> tuple[int, ...]:
+    """The shape or strides of an array's transposed matrices. A vector's stay as they are."""
+    return (*values[:-2], *values[:-3:-1])
+
+
 @dataclass(frozen=True, init=False)
 class Spec:
     """Stands for an array when planning. Strides count elements, and default to row-major."""

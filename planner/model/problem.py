@@ -147,6 +147,30 @@ class Problem:
     formats: tuple[Format | None, ...] = ()  # of a and b
     rare: tuple[Operand | None, ...] = ()  # in the order of RARE
     batch_invariant: bool = False  # a row's bits may depend on no other row, nor on their number
+    # The rest are for dense products.
+    triangle: str | None = None  # "lower" or "upper": no other element of `out` is wanted
+    may_spill: bool = False  # those others may be overwritten, with anything
+    conjugated: str = ""  # which of a complex a and b: "a", "b" or "ab"
+    symmetric: bool = False  # b is a's transpose, in the same memory or a copy of it
+
+    @property
+    def is_hermitian(self) -> bool:
+        return self.symmetric and len(self.conjugated) == 1
+
+    @property
+    def structure(self) -> list[str]:
+        """In words."""
+        words = [f"{self.triangle} triangle"] * bool(self.triangle)
+        words += [f"{name} conjugated" for name in self.conjugated]
+        return words + ["Hermitian" if self.is_hermitian else "symmetric"] * self.symmetric
+
+    @property
+    def wanted_share(self) -> float:
+        """Of the result's elements."""
+        if not self.triangle:
+            return 1
+        side, longer = min(self.m, self.n), self.m if self.triangle == "lower" else self.n
+        return side * (longer - (side - 1) / 2) / (self.m * self.n)
 
     @property
     def gate(self) -> str | None:

@@ -16,7 +16,7 @@ from dsl_kernels.rows import specs
 from dsl_kernels.rows.specs import Indices, Matrix, accumulator
 from planner.arrays import Description, Library
 from planner.arrays.modes import is_tensor
-from planner.backends.cublas import elementwise
+from planner.backends import elementwise
 from planner.gpu import driver, faults
 from planner.model.errors import UnsupportedError
 from planner.model.integers import ceil_div

@@ -41,7 +41,7 @@ def headline(problem: Problem) -> str:
     parts.append(f"{inputs}{' as tf32' if problem.precision == 'tf32' else ''} -> {problem.out.dtype}")
     scaled = [] if problem.unit_alpha else ["alpha"]
     parts += dict.fromkeys([*scaled, *(name for name in (*FACTORS, *ADDENDS, "index") if problem[name])])
-    parts += ["batch invariant"] * problem.batch_invariant
+    parts += ["batch invariant"] * problem.batch_invariant + problem.structure
     activation = "traced activation" if is_traced(problem.activation) else problem.activation
     return ", ".join([*parts, activation] if activation else parts)
 
@@ -111,8 +111,8 @@ def copies(arguments: Arguments, checked: Checked) -> tuple[str, ...]:
         for operand, value in enumerate(member.operands):
             library, layout = arrays.find_library(value), call.layouts[len(layouts)]
             is_read = library and layout and not (operand == C and call.scalars[index].zero_beta)
-            if is_read and library and library.is_lazy(value):
-                name = call.name(len(layouts))
+            name = call.name(len(layouts))
+            if is_read and library and library.is_lazy(value) and name not in [*call.lazily_conjugated]:
                 remarks.append(f"{name} is a conjugated or negated view, so a call copies it first.")
             layouts.append(layout if is_read else None)
             addresses.append(library.address(value) if library else 0)

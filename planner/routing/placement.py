@@ -17,7 +17,7 @@ from planner.checking.validation import Checked, check
 from planner.gpu import driver
 from planner.model import devices
 from planner.model.errors import UnsupportedError
-from planner.model.layouts import Layout
+from planner.model.layouts import Layout, turned
 from planner.model.problem import Form, Problem
 from planner.routing import buckets, chooser
 from planner.routing.chooser import Choice
@@ -34,6 +34,8 @@ def uploaded(checked: Checked, options: Options) -> Checked:
         return Layout.of(layout.dtype, layout.shape, layout.strides if keeps_strides else None)
 
     layouts = tuple(layout and on_gpu(layout) for layout in checked.call.layouts)
+    if checked.call.own_transpose and (a := layouts[0]):  # One copy serves as both.
+        layouts = (a, a._replace(shape=turned(a.shape), strides=turned(a.strides)), *layouts[2:])
     return check(replace(checked.call, layouts=layouts), options)
 
 
@@ -175,6 +177,8 @@ def _winner(
     tuned = tuned_for(problem, device, backend)
     if problem.form is Form.LIST:
         at_edge = buckets.evened(problem)
+    elif problem.triangle or problem.symmetric:  # More rows would change its shape.
+        at_edge = problem
     else:
         extent = getattr(problem, buckets.axis_of(problem.form))
         edge = (buckets.fine_edge if tuned else buckets.edge)(extent, problem.form)

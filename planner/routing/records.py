@@ -142,7 +142,7 @@ def bucket_of(problem: Problem) -> str:
         words.append("host offsets")
     if problem.batch_invariant:
         words.append("batch invariant")
-    return ", ".join([*words, problem.activation or "no activation", problem.precision])
+    return ", ".join([*words, *problem.structure, problem.activation or "no activation", problem.precision])
 
 
 @cache

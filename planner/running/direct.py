@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from dsl_kernels.operands import OUT, SLOTS
 from planner import arrays
 from planner.arrays import Library
+from planner.arrays.base import Recogniser
 from planner.backends.base import Runner, ShortRunner, shortened
 from planner.gpu import driver, faults
 from planner.model.layouts import FULL_ALIGNMENT
@@ -129,14 +130,19 @@ class Direct:
                 self._is_short = True
         return None
 
-    def shortcut(self, a: Any, b: Any, out: Any, alpha: Any) -> Shortcut | None:
-        """For a plain product that has just run on these arrays."""
+    def shortcut(self, a: Any, b: Any, out: Any, alpha: Any, is_one: bool | None) -> Shortcut | None:
+        """For a plain product that has just run on these arrays.
+
+        `is_one` says whether a and b start at one address, or is None where that cannot matter.
+        """
         library, device, is_only_gpu, fault_word, _, size, record, summary, _, is_aligned = self.setting
         if size or not is_aligned or len(self.near_out) != 2:
             return None
         recognise = library.recogniser(a, b, out)
         if recognise is None:
             return None
+        if is_one is not None:
+            recognise = _only_if(recognise, is_one)
         (_, a_low, a_high, _), (_, b_low, b_high, _) = self.near_out
         runner, rest = shortened(self.runner, (*[0] * (SLOTS + 2), alpha, 1.0))
         rest = rest[OUT + 1 :]
@@ -164,3 +170,11 @@ class Direct:
             return True
 
         return run
+
+
+def _only_if(recognise: Recogniser, is_one: bool) -> Recogniser:
+    def addresses(a: Any, b: Any, out: Any) -> tuple[int, int, int] | None:
+        found = recognise(a, b, out)
+        return found if found and (found[0] == found[1]) is is_one else None
+
+    return addresses

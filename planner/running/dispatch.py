@@ -29,13 +29,14 @@ from planner.checking.calls import FORMATS, Arguments, Options
 from planner.checking.validation import Checked, check, check_options
 from planner.gpu import driver, lifetimes
 from planner.model.errors import InvalidProblemError
+from planner.model.layouts import turned
 from planner.routing import chooser
 from planner.running.bounded import Bounded
 from planner.running.direct import Direct, Shortcut
 from planner.running.launches import Launch
 from planner.running.lists import Lists, read_list
 from planner.running.prepared import Prepared
-from planner.running.resizing import STANDS_IN, Resizer, pattern_of
+from planner.running.resizing import MAY_BE_SYMMETRIC, STANDS_IN, Resizer, pattern_of
 from planner.running.uploads import UploadingLaunch
 
 # A dispatcher keeps this many launches, for this many products in all, which take about 3 kB each.
@@ -48,7 +49,7 @@ _NOT_READABLE = (KeyError, Unreadable, RuntimeError)
 _NO_PRODUCTS = "a is an empty list; a plan is for at least one product"
 
 
-_Reading = tuple[Hashable, list[int], Any, Any]  # a key, and the addresses, alpha and beta for its launch
+_Reading = tuple[Any, list[int], Any, Any]  # a key, and the addresses, alpha and beta for its launch
 # A launch, the arguments as arrays, and their addresses, alpha and beta.
 Found = tuple[Direct | Launch | UploadingLaunch, Arguments, list[Any]]
 _ABSENT = (0,) * (SLOTS - OUT)  # the addresses after the result's, those of the boundaries included
@@ -60,6 +61,8 @@ def _read(arguments: tuple[Any, ...], readers: dict[type, Any] = READERS) -> _Re
     b_key, b_at = readers[type(b)](b)
     out_key, out_at = readers[type(out)](out)
     key: tuple[Any, ...] = (a_key, b_key, out_key)
+    if a_at == b_at and _are_turned(a_key, b_key):
+        key += (MAY_BE_SYMMETRIC,)
     addresses = [a_at, b_at, out_at, *_ABSENT]
     alpha: Any = 1.0
     for name, value in terms.items():
@@ -95,12 +98,16 @@ def _read(arguments: tuple[Any, ...], readers: dict[type, Any] = READERS) -> _Re
     return key, addresses, alpha, beta
 
 
+def _are_turned(a_key: Any, b_key: Any) -> bool:
+    """Whether the shapes are those of an array and its transpose."""
+    return bool(a_key and b_key) and a_key[1] == turned(b_key[1])
+
+
 def _read_any(arguments: Arguments, is_list: bool) -> _Reading:
     """Lists too, and calls with quantised operands that have been unpacked."""
     if FORMATS not in (terms := arguments.terms):
         return read_list(arguments) if is_list else _read(arguments)
     usual = {name: value for name, value in terms.items() if name in OPERANDS}
-    key: Any
     key, addresses, alpha, beta = _read(arguments._replace(terms=usual))
     key += (FORMATS, terms[FORMATS])
     for name in RARE:
@@ -173,11 +180,10 @@ class Dispatcher:
         except _NOT_READABLE:
             return None
         launch = None if EXTRAS[0] in arguments[OUT + 1] else self.launches.get(key)
-        return (
-            launch.shortcut(arguments[A], arguments[B], arguments[OUT], alpha)
-            if isinstance(launch, Direct)
-            else None
-        )
+        if not isinstance(launch, Direct):
+            return None
+        is_one = MAY_BE_SYMMETRIC in key if _are_turned(*key[:2]) else None
+        return launch.shortcut(arguments[A], arguments[B], arguments[OUT], alpha, is_one)
 
     def _run_unusual(self, given: Arguments, workspace: Any, stream: Any) -> Any:
         """A list, a new signature, or arguments that must first become arrays."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dsl_kernels.operands import OUT, SLOTS, C
+from dsl_kernels.operands import OUT, SLOT, SLOTS, C
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
 from planner.backends.base import WORKSPACE_ALIGNMENT, Candidate
@@ -86,21 +86,24 @@ class Launch:
         )
         self._layouts = (*touched, call.offsets if self._packed_offsets else None)
         self._unread = [slot for slot, layout in enumerate(touched) if checked.layouts[slot] and not layout]
+        read_lazily = [SLOT[name] for name in call.lazily_conjugated]
         self._lazy = [
             (slot, layout)
             for slot, layout in enumerate(touched)
-            if layout and not layout.is_empty and (call.has_lazy or library.may_be_lazy(layout))
+            if layout and not layout.is_empty and call.has_lazy and slot not in read_lazily
         ]
         self._allocated = [
             (slot, layout) for slot, layout in enumerate(checked.layouts) if layout and not call.layouts[slot]
         ]
+        has_blanks = checked.problem.triangle and self._allocated
+        self._zeroed_bytes = self._allocated[0][1].span[1] if has_blanks else 0
         self._last_aliasing: tuple[Sequence[int], set[int]] = ((), set())
 
         self.near_out = () if call.is_list or self._allocated else distances_that_overlap(self._layouts)
         self.is_direct = (
             index != HOST_INDEX
             and checked.needs_backend
-            and not (call.is_list or self._lazy or self._unread)
+            and not (call.is_list or self._lazy or self._unread or has_blanks)
             and call.device == index
             and (call.offsets is None or self._packed_offsets)
         )
@@ -186,6 +189,10 @@ class Launch:
             return
 
         self._copy_awkward_inputs(values, addresses, stream, held)
+        if self._zeroed_bytes and self._index == HOST_INDEX:
+            ctypes.memset(addresses[OUT], 0, self._zeroed_bytes)
+        elif self._zeroed_bytes:
+            driver.zero(addresses[OUT], self._zeroed_bytes, stream)
         if checked.call.offsets_on_host and bounds is not None:
             if candidate.uploads_offsets:
                 addresses[-1] = scratch + _aligned(candidate.workspace)

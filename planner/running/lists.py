@@ -154,7 +154,6 @@ class _Pattern:
 def _is_regular(checked: Checked) -> bool:
     """Whether the rows decide nothing but the work, and the runner needs nothing but addresses."""
     call, problem = checked.call, checked.problem
-    assert call.library is not None
     return (
         call.device != HOST_INDEX
         and checked.needs_backend
@@ -165,7 +164,7 @@ def _is_regular(checked: Checked) -> bool:
             for member in problem.members
         )
         and not any(
-            call.library.may_be_lazy(layout) or len(layout.shape) > len(ROWS[slot % SLOTS].axes)
+            len(layout.shape) > len(ROWS[slot % SLOTS].axes)
             for slot, layout in enumerate(call.layouts)
             if layout
         )

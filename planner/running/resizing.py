@@ -28,6 +28,7 @@ _MOST_PATTERNS: Final = 1024
 _MOST_BUCKETS: Final = 4096
 _BUCKETS_THAT_SHOW_VARYING_ROWS: Final = 3
 STANDS_IN: Final = "stands_in"
+MAY_BE_SYMMETRIC: Final = "one start"  # In a key: a and b have one address, and transposed shapes.
 _UNTRIED: Final[Any] = object()
 # Where the axis lies in each operand that has it, counted from the end.
 _PLACES: Final = {
@@ -46,7 +47,7 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     """From a dispatcher's key, in which an array's entry begins with its type, shape and strides."""
     a, b, _, *rest = key
     parts = [*key]
-    if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2:
+    if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2 or MAY_BE_SYMMETRIC in rest:
         return None
     places = _PLACES[axis := "k" if grouped and len(b[1]) == 2 else "m"]
     if FORMATS in rest and any(f"{name}_scales" in rest for name in "ab" if name in places):
@@ -163,7 +164,7 @@ class Resizer:
     def learn(self, pattern: Pattern, checked: Checked) -> None:
         """A call has passed its checks, and runs directly."""
         (key, rows, _), problem = pattern, checked.problem
-        if problem.form is not Form.RAGGED_COLUMNS and not problem.zero_alpha:
+        if problem.form is not Form.RAGGED_COLUMNS and not (problem.zero_alpha or problem.triangle):
             extent = getattr(problem, buckets.axis_of(problem.form))
             edge_of = buckets.fine_edge if placement.has_tuning() else buckets.edge
             known = _Known(checked.call, rows, problem.form, extent // rows, edge_of)

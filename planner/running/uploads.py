@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dsl_kernels.operands import OUT, SLOTS
+from dsl_kernels.operands import OUT, SLOTS, A, B
 from planner import arrays
 from planner.backends.base import Candidate
 from planner.checking import aliasing
@@ -110,8 +110,12 @@ class UploadingLaunch:
         for slot, layout in enumerate(self._on_gpu.layouts):
             if layout is None or layout.is_empty:
                 continue
+            if slot == B and self._on_gpu.call.own_transpose:
+                buffers[B] = buffers[A]
+                continue
             buffers[slot] = self._library.empty((layout.span[1],), "uint8", self._index, stream)
-            if slot % self._on_gpu.call.width != OUT:
+            is_kept = self._options.triangle and values[slot] is not None  # in part, if it is `out`
+            if slot % self._on_gpu.call.width != OUT or is_kept:
                 source = values[slot] if self._keeps_strides(slot) else np.ascontiguousarray(values[slot])
                 driver.copy(self._library.address(buffers[slot]), source.ctypes.data, layout.span[1], stream)
                 driver.synchronize(stream)  # `source` may be a temporary

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from copy import copy as shallow_copy
 from typing import Any, Final
 
 import numpy as np
@@ -17,6 +18,7 @@ from planner.model.integers import round_up
 from planner.model.layouts import FULL_ALIGNMENT, numpy_dtype
 from planner.model.problem import Form, Operand, Problem
 from planner.tuning.judging import WrongResultError, of_product
+from schedulers.stairs import is_within
 
 Allocate = Callable[[int], int]  # From a size in bytes to a device address.
 
@@ -49,6 +51,12 @@ class _Array:
 
     def address(self, copy: int) -> int:
         return self._start + copy % self._copies * self._pitch + self._origin
+
+    def transposed(self) -> _Array:
+        """In the same memory."""
+        other = shallow_copy(self)
+        other.operand = self.operand.transposed()
+        return other
 
     def spoil(self, stream: int) -> None:
         """Fill the first copy with bytes that every float type reads as NaN."""
@@ -88,10 +96,12 @@ class Specimen:
             {
                 name: _Array(member, name, self.copies if name in ("a", "b") else 1, allocate, stream)
                 for name in OPERANDS
-                if member[name]
+                if member[name] and not (name == "b" and member.symmetric)
             }
             for member in self._members
         ]
+        if problem.symmetric:
+            self._arrays[0]["b"] = self._arrays[0]["a"].transposed()
         self._bounds = _boundaries(problem)
         self._offsets = 0
         if problem.offsets:
@@ -132,11 +142,15 @@ class Specimen:
                 wide = np.stack([2 * columns, 2 * columns + 1], -1).ravel()
             cuts = {"a": (rows, terms), "b": (terms, wide), **dict.fromkeys(RESULT_SHAPED, (rows, columns))}
             cut = {n: _doubled(x.made_up(matrix, *cuts.get(n, (rows, wide)))) for n, x in arrays.items()}
+            cut |= {name: cut[name].conj() for name in member.conjugated}
             a, b, _ = (cut.pop(name) for name in ("a", "b", "out"))
             cut = dict.fromkeys(EXTRAS, np.array(_SCALAR)) | cut
             expected = of_product(member, len(b), a @ b, abs(a) @ abs(b), cut, *_scalars(member))
+            found = _doubled(arrays["out"].fetched(matrix, rows, columns, self._stream))
+            if member.triangle:
+                found = np.where(is_within(member.triangle, rows[:, None], columns), found, expected.values)
             try:
-                expected.check(_doubled(arrays["out"].fetched(matrix, rows, columns, self._stream)))
+                expected.check(found)
             except WrongResultError:
                 return False
         return True

@@ -11,7 +11,8 @@ from nvmath.bindings import cublas, cublasLt
 import planner
 from dsl_kernels.operands import Addresses
 from planner import arrays
-from planner.backends.cublas import elementwise, gemm, handles
+from planner.backends import elementwise
+from planner.backends.cublas import gemm, handles
 from planner.model.layouts import Layout
 from tests.support.elements import Values
 from tests.support.fake_cuda import BlasError
@@ -211,5 +212,5 @@ def test_the_kernel_around_cublas_keeps_subnormals(fake_cuda, monkeypatch):
         elementwise.epilogue_source(problem, "float32"),
         elementwise.copy_source("float32", "float64"),
     ):
-        elementwise._loaded.__wrapped__(source, 0)
+        elementwise.loaded.__wrapped__(source, "elementwise", 0)
     assert b"fma.rn.f32" in loaded[0] and b"cvt.f64.f32" in loaded[1] and b".ftz" not in b"".join(loaded)

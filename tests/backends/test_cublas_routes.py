@@ -4,7 +4,9 @@ import pytest
 
 import planner
 from planner import Spec
-from planner.backends.cublas import elementwise, runners
+from planner.backends import elementwise
+from planner.backends.cublas import runners
+from tests.support.nvrtc import compile_with_nvrtc
 
 
 def planned(a, b, **keywords):
@@ -69,19 +71,10 @@ def test_int8_is_read_in_place_only_along_k():
     ],
 )
 def test_the_epilogue_kernel_compiles_for_a_gpu_older_than_ours(dtype, addend, scale, out_dtype, activation):
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     x = Spec((64, 64), dtype)
     scales = {"alpha": Spec((64,), scale), "row_scale": 2, "beta": Spec((), scale)} if scale else {}
     plan = planned(x, x, c=Spec((64, 64), addend), **scales, out_dtype=out_dtype, activation=activation)
-    source, options = elementwise.epilogue_source(plan.problem, plan.problem.accumulator), ["-arch=sm_75"]
-    try:
-        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"elementwise.cu", 0, [], [])
-    except RuntimeError:
-        pytest.skip("NVRTC is not installed")
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
-    nvrtc.nvrtcGetProgramLog(program, log)
-    assert not status, log.decode()
+    compile_with_nvrtc(elementwise.epilogue_source(plan.problem, plan.problem.accumulator))
 
 
 def test_a_bucket_whose_edge_outgrows_the_columns_of_a_is_not_resized():

@@ -11,7 +11,8 @@ from dsl_kernels import jit
 from dsl_kernels.operands import SLOTS
 from dsl_kernels.ozaki.constants import Overlap, Summary
 from planner import Ozaki, Spec
-from planner.backends.cublas import elementwise, gemm
+from planner.backends import elementwise
+from planner.backends.cublas import gemm
 from planner.backends.ozaki import gemms, rule, runners
 from planner.gpu import driver, faults
 
@@ -123,7 +124,7 @@ def test_the_limited_portable_kernel_lets_no_kernel_start_beside_it():
 
 @pytest.mark.parametrize("shape", [(3000, 3000), (9, 40000), (50000, 3), (7, 200, 700), (900, 8, 8)], ids=str)
 def test_the_kernel_around_cublas_keeps_to_the_limit_and_uses_most_of_it(cuda, monkeypatch, shape):
-    monkeypatch.setattr(elementwise, "_loaded", lambda source, index: SimpleNamespace(ptr=0))
+    monkeypatch.setattr(elementwise, "loaded", lambda source, kernel, index: SimpleNamespace(ptr=0))
     monkeypatch.setattr(gemm, "bind", MagicMock())
     cuda.cuFuncGetAttribute.return_value = 896
     a, b = Spec((*shape[:-1], 64), "int8"), Spec((*shape[:-2], 64, shape[-1]), "int8")

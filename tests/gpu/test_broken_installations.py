@@ -14,8 +14,8 @@ import pytest
 import planner
 from planner import arrays
 from planner.arrays import cupy_library
-from planner.backends import cutlass
-from planner.backends.cublas import elementwise, handles
+from planner.backends import cutlass, elementwise
+from planner.backends.cublas import handles
 from planner.cli import main
 from planner.gpu import driver
 from planner.model import devices
@@ -29,7 +29,7 @@ CACHED = (
     cupy_library.import_cupy,
     cutlass.require_dsl,
     handles.nvmath,
-    elementwise._loaded,
+    elementwise.loaded,
 )
 
 

@@ -59,7 +59,6 @@ def test_a_report_that_comes_during_a_call_on_numpy_arrays_leaves_out_alone(repo
         empty=lambda shape, dtype, *where: np.zeros(shape, dtype),
         address=lambda array: array.ctypes.data,
         current_stream=lambda index: 0,
-        may_be_lazy=lambda layout: False,
     )
     monkeypatch.setattr(arrays, "get_cupy", lambda: library)
     monkeypatch.setattr(CublasBackend, "build", lambda self, candidate: lambda *arguments: None)

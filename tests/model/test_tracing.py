@@ -17,7 +17,7 @@ from dsl_kernels import formula
 from dsl_kernels.expressions.expression import Expression
 from dsl_kernels.expressions.functions import FUNCTIONS
 from planner import Activation, InvalidProblemError, UnsupportedError
-from planner.backends.cublas import elementwise
+from planner.backends import elementwise
 from planner.backends.host import ARITHMETIC
 from tests.contracts.activations import every_function
 

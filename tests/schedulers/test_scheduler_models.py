@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from collections import Counter
+from itertools import accumulate
 
 import numpy as np
 from hypothesis import given
@@ -9,6 +11,7 @@ from hypothesis import strategies as st
 
 from schedulers import model
 from schedulers.block import UNOWNED, WHOLE, Block
+from schedulers.stairs import Stairs
 
 blocks = st.builds(Block, st.sampled_from([2, 4, 8]), st.sampled_from([2, 6, 8]), st.integers(1, 4))
 extents = st.integers(0, 24)
@@ -65,6 +68,29 @@ def test_fitted_tiles_cover_every_entry_and_split_only_the_last(
     for place, part in enumerate(parts):  # A part finds the others by their distance from it.
         first = parts[place - part.split]
         assert (first.split, first[:5]) == (0, part[:5])
+
+
+@given(
+    st.sampled_from([Block(4, 4, 2), Block(6, 2, 3), Block(8, 4, 1)]),
+    st.sampled_from(["lower", "upper"]),
+    *[st.integers(1, 40)] * 2,
+    extents,
+    st.integers(1, 2),
+    splits,
+    bands,
+)
+def test_a_triangle_gets_its_own_tiles_and_no_others(block, triangle, m, n, k, batches, splits, band):
+    tiles = list(model.triangular(block, triangle, m, n, k, batches, splits, band))
+    wanted = (np.tril if triangle == "lower" else np.triu)(np.ones((m, n), bool))
+    counts = visits(tiles, block, (batches, m, n, k))
+    assert (counts[:, wanted] == 1).all() and (counts <= 1).all()
+    assert all(wanted[tile.row : tile.row_end, tile.col : tile.col_end].any() for tile in tiles)
+
+    stairs = Stairs(triangle, block, m, n)
+    assert len(tiles) == stairs.tiles * batches * splits
+    lengths = sorted(Counter(tile.row for tile in tiles[: stairs.tiles]).values())
+    assert lengths == list(map(stairs.length, range(stairs.rows)))
+    assert list(accumulate(lengths, initial=0)) == list(map(stairs.before, range(stairs.rows + 1)))
 
 
 @given(blocks, st.sampled_from("mn"), extents, extents, bands, any_boundaries, st.booleans(), st.booleans())

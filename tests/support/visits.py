@@ -12,11 +12,12 @@ from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
 from schedulers.tile import DONE, Block
+from schedulers.triangle import TriangleScheduler
 
 
 @dataclass(frozen=True)
 class VisitSpec:
-    kind: str  # "dense", "fitted", "list", or the ragged axis
+    kind: str  # "dense", "fitted", "list", a triangle, or the ragged axis
     block: Block
     wide: bool = False
     balance: int = 0
@@ -52,6 +53,8 @@ def _scheduler(spec, geometry, table):
     splits, band = Int32(geometry.splits), Int32(geometry.band)
     if spec.kind == "dense":
         return PersistentScheduler(spec.block, m, n, k, groups, splits, band)
+    if spec.kind in ("lower", "upper"):
+        return TriangleScheduler(spec.block, spec.kind, m, n, k, groups, splits, band)
     if spec.kind == "fitted":
         pieces, whole = Int32(geometry.fit.pieces), Int32(geometry.fit.whole)
         return FittedScheduler(spec.block, m, n, k, groups, splits, band, pieces, whole)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 from dsl_kernels.elements import exact_integer_depth
 from dsl_kernels.operands import IN_FORMULA
-from planner.backends import cost
-from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee
-from planner.backends.cublas import timing
+from planner.backends import cost, mirroring
+from planner.backends.base import STRUCTURE, Candidate, Runner, innermost_batch, native_guarantee
+from planner.backends.cublas import strips, timing
 from planner.backends.cublas.routes import Route, route
 from planner.gpu import driver
 from planner.model.devices import Device
@@ -39,9 +40,15 @@ def _notes(problem: Problem, routes: list[Route]) -> tuple[str, ...]:
     return tuple(notes)
 
 
+def _strips_seconds(problem: Problem, device: Device, parts: list[strips.Part]) -> float:
+    pieces = (timing.pieces(replace(problem, m=part.m, n=part.n), device, part.way) for part in parts)
+    calls = sum(1 + (part.way.product.scratch is not None) for part in parts)
+    return max(sum(map(cost.seconds, pieces)), calls * _HOST_SECONDS_FOR_A_CALL)
+
+
 class CublasBackend:
     name = "cublas"
-    operands = IN_FORMULA
+    operands = IN_FORMULA | STRUCTURE
     reads_offsets_on_host = True
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -57,6 +64,10 @@ class CublasBackend:
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        if mirroring.is_needed(problem):
+            return mirroring.candidates(problem, device, self.estimate)
+        if problem.triangle:
+            return [self._in_strips(problem, device)]
         parts = _parts(problem)
         routes = [route(part, device) for part in parts]
         pairs = zip(parts, routes, strict=True)
@@ -78,12 +89,32 @@ class CublasBackend:
             )
         ]
 
+    def _in_strips(self, problem: Problem, device: Device) -> Candidate:
+        inner = innermost_batch(problem)
+        way = route(inner, device)
+        timed = [(_strips_seconds(inner, device, parts), parts) for parts in strips.cuts(inner, way)]
+        room = device.workspace_limit  # The first has the narrowest strips, which need the least.
+        timed = [each for each in timed if room is None or each[1][0].way.workspace <= room] or timed[:1]
+        seconds, parts = min(timed, key=lambda each: each[0])
+        notes = (
+            *_notes(problem, [way]),
+            f"covers the triangle with {len(parts)} product{'s' * (len(parts) > 1)}",
+        )
+        seconds, guarantee = seconds * prod(problem.batch[:-1]), native_guarantee(problem)
+        return Candidate(
+            self, problem, device, "gemmEx", seconds, guarantee, parts[0].way.workspace, notes, parts
+        )
+
     def kernels(self, candidate: Candidate) -> list[Any]:
         return []  # NVRTC builds the copy and epilogue kernel in a moment, on first use.
 
     def build(self, candidate: Candidate) -> Runner:
         from planner.backends.cublas import runners
 
+        if candidate.mirrors:
+            return mirroring.runner(candidate, self.build)
+        if candidate.problem.triangle:
+            return runners.triangle(candidate.problem, candidate.detail, candidate.device)
         return runners.build(candidate.problem, candidate.detail, candidate.device)
 
     def resizer(self, candidate: Candidate, steps: Mapping[str, int]) -> Callable[[int], Runner] | None:

@@ -28,6 +28,7 @@ _SCALAR_CODES = {"int8": "i", "float64": "d", "complex128": "d"}  # of alpha and
 _FLOAT32_MAX = 3.4028235677973362e38  # the largest float64 that rounds to a finite float32
 _STEP_BYTES = 128  # of K that a tensor core kernel takes at a time
 _FEWEST_STEPS = 4  # in one split of K; cuBLAS has not been seen to go below 15
+_ADJOINT = 2  # CUBLAS_OP_C
 _NO_WORKSPACE = {"memory": "the GPU had no room for cuBLAS's workspace"}
 
 _emulation_was_asked_for = False
@@ -86,7 +87,7 @@ def _shape_for_lt(problem: Problem, way: Route, device: Device) -> Shape | None:
     """For one 16-bit product in which only the rows vary, along no contiguous axis."""
     if way.dtype not in HALF or problem.batch[-1] != 1 or RAGGED_AXES.get(problem.form, "m") != "m":
         return None
-    if not (way.a.row_major and way.product.row_major):
+    if problem.triangle or not (way.a.row_major and way.product.row_major):
         return None
     types = _data_type(way.dtype), _data_type(way.product_dtype)
     leading = way.a.leading, way.b.leading, way.product.leading
@@ -109,7 +110,10 @@ def bind(problem: Problem, way: Route, device: Device) -> Gemm:
     # cuBLAS is column-major, so a row-major product is computed as its transpose, b.T @ a.T.
     swap = way.product.row_major
     left, right = (way.b, way.a) if swap else (way.a, way.b)
-    transpose_left, transpose_right = int(left.row_major != swap), int(right.row_major != swap)
+    transpose_left, transpose_right = (
+        _ADJOINT if name in problem.conjugated and matrix.scratch is None else int(matrix.row_major != swap)
+        for name, matrix in zip("ba" if swap else "ab", (left, right), strict=True)
+    )
 
     def pack(alpha: Any, beta: Any) -> Any:
         return create_string_buffer(scalars.pack(*_scalar_parts(way.dtype, alpha, beta)), 32)

@@ -142,4 +142,9 @@ def route(problem: Problem, device: Device) -> Route:
     )
     product = matrix(problem.out, _writes_result(problem, dtype, accumulator), accumulator, m, n, True)
     product_dtype = problem.out.dtype if product.scratch is None else accumulator
+    # cuBLAS conjugates only what it transposes. A copy is conjugated as it is made.
+    if "a" in problem.conjugated and a.scratch is None and a.row_major == product.row_major:
+        a = matrix(problem.a, False, dtype, m, k, a.row_major)
+    if "b" in problem.conjugated and b.scratch is None and b.row_major == product.row_major:
+        b = matrix(problem.b, False, dtype, k, n, b.row_major)
     return Route(dtype, product_dtype, multiple, a, b, product, workspace)

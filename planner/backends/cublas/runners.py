@@ -6,23 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from operator import add
 from typing import Any
 
 from dsl_kernels.operands import IN_EPILOGUE, OPERANDS, OUT, SLOT, A, B, C
 from planner.backends.base import Runner, innermost_batch, over_members, over_outer_batches
 from planner.backends.cublas import gemm
-from planner.backends.cublas.elementwise import NOTHING, Array, Extent, Kernel, copy_source, epilogue_source
 from planner.backends.cublas.routes import Matrix, Route, is_always_addressable
+from planner.backends.cublas.strips import Part
+from planner.backends.elementwise import NOTHING, Extent, Kernel, array_of, copy_source, epilogue_source
 from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.layouts import Layout
 from planner.model.problem import RAGGED_AXES, Form, Operand, Problem, matrix_axes
-
-
-def _array(operand: Operand | None, address: int) -> Array:
-    if operand is None:
-        return address, 0, 0, 0  # An extra's may be a number.
-    return address, operand.batch_stride, operand.row_stride, operand.column_stride
 
 
 class _Product:
@@ -33,7 +29,9 @@ class _Product:
         self._batch = problem.batch[-1]
         self._gemm = gemm.bind(problem, way, device)
         self._copies = {
-            name: Kernel(copy_source(problem[name].dtype, way.dtype), device.sm_limit)
+            name: Kernel(
+                copy_source(problem[name].dtype, way.dtype, name in problem.conjugated), device.sm_limit
+            )
             for name in "ab"
             if getattr(way, name).scratch is not None
         }
@@ -64,7 +62,7 @@ class _Product:
             b = self._staged("b", way.b, b, k, n, workspace, stream)
             if way.product.scratch is None:
                 if c and (addresses[C] != out or c.strides != problem.out.strides):
-                    arrays = _array(c, addresses[C]), _array(problem.out, out)
+                    arrays = array_of(c, addresses[C]), array_of(problem.out, out)
                     self._copy_c(Extent(batch, m, n, m, n), *arrays, stream)
                 return self._gemm(m, n, k, batch, a, b, out, alpha, beta if c else 0.0, stream)
             product = (workspace + way.product.scratch, *way.product.strides)
@@ -72,8 +70,8 @@ class _Product:
                 way.padded(m), way.padded(n), way.padded(k), batch, a, b, product[0], 1.0, 0.0, stream
             )
         extent = Extent(batch, m, n // 2 if problem.gated else n, m if k else 0, n)
-        terms = [_array(problem[name], addresses[SLOT[name]]) for name in IN_EPILOGUE]
-        self._epilogue(extent, product, _array(problem.out, out), stream, terms, alpha, beta)
+        terms = [array_of(problem[name], addresses[SLOT[name]]) for name in IN_EPILOGUE]
+        self._epilogue(extent, product, array_of(problem.out, out), stream, terms, alpha, beta)
         return report
 
     def _staged(
@@ -84,7 +82,7 @@ class _Product:
         batches = self._batch if matrix.batch_stride else 1
         extent = Extent(batches, self._way.padded(rows), self._way.padded(columns), rows, columns)
         copy = workspace + matrix.scratch
-        self._copies[name](extent, _array(self._problem[name], address), (copy, *matrix.strides), stream)
+        self._copies[name](extent, array_of(self._problem[name], address), (copy, *matrix.strides), stream)
         return copy
 
 
@@ -109,6 +107,30 @@ def _any_rows(problem: Problem, way: Route, device: Device) -> Callable[..., gem
 
 def _dense(problem: Problem, way: Route, device: Device) -> Runner:
     return partial(_any_rows(problem, way, device), problem.m)
+
+
+def triangle(problem: Problem, parts: Sequence[Part], device: Device) -> Runner:
+    inner = innermost_batch(problem)
+    products = {way: _Product(inner, way, device) for way in {part.way for part in parts}}
+
+    def start_of(part: Part, name: str) -> int:
+        if (operand := inner[name]) is None:
+            return 0
+        down, across = ({"m": part.row, "n": part.col}.get(axis, 0) for axis in matrix_axes(name))
+        return (down * operand.row_stride + across * operand.column_stride) * operand.itemsize
+
+    steps = [
+        (partial(products[part.way], part.m, part.n, inner.k), [start_of(part, name) for name in OPERANDS])
+        for part in parts
+    ]
+
+    def run(*arguments: Any) -> gemm.Report:
+        report = None
+        for product, starts in steps:
+            report = product(list(map(add, starts, arguments)), *arguments[-4:]) or report
+        return report
+
+    return over_outer_batches(problem, run)
 
 
 def resizer(
@@ -176,7 +198,7 @@ def _ragged(problem: Problem, way: Route, device: Device) -> Runner:
         if zero is not None:
             for start, stop in ((0, bounds[0]), (bounds[-1], sizes[axis])):
                 rows, columns = (stop - start, problem.out_n) if axis == 0 else (problem.m, stop - start)
-                unowned = _array(problem.out, addresses[OUT] + start * steps[OUT][1])
+                unowned = array_of(problem.out, addresses[OUT] + start * steps[OUT][1])
                 zero(Extent(1, rows, columns, 0, 0), NOTHING, unowned, stream)
         return report
 

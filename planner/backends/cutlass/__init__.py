@@ -6,7 +6,7 @@ import contextlib
 import importlib.util
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import Any, Final
 
@@ -14,7 +14,15 @@ from dsl_kernels import jit
 from dsl_kernels.elements import COMPLEX, exact_integer_depth
 from dsl_kernels.operands import FOR_LAYERS, IN_FORMULA
 from dsl_kernels.portable.config import LEAST_CAPABILITY
-from planner.backends.base import Candidate, Runner, innermost_batch, native_guarantee, over_outer_batches
+from planner.backends import mirroring
+from planner.backends.base import (
+    STRUCTURE,
+    Candidate,
+    Runner,
+    innermost_batch,
+    native_guarantee,
+    over_outer_batches,
+)
 from planner.backends.cutlass import timing
 from planner.backends.cutlass.choices import (
     choices,
@@ -38,7 +46,7 @@ from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
 
 class CutlassBackend:
     name = "cutlass"
-    operands = IN_FORMULA | FOR_LAYERS
+    operands = IN_FORMULA | FOR_LAYERS | STRUCTURE
     reads_offsets_on_host = False
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -66,13 +74,24 @@ class CutlassBackend:
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
-        return self.legal(choices(innermost_batch(problem), device), problem, device)
+        return self._weighed(choices, problem, device)
 
     def likely(self, problem: Problem, device: Device) -> list[Candidate]:
-        return self.legal(likely_choices(innermost_batch(problem), device), problem, device)
+        return self._weighed(likely_choices, problem, device)
 
     def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
-        return self.legal(labelled(config, innermost_batch(problem), device), problem, device)
+        return self._weighed(partial(labelled, config), problem, device)
+
+    def _weighed(
+        self, menu: Callable[[Problem, Device], Iterable[Choice]], problem: Problem, device: Device
+    ) -> list[Candidate]:
+        found = self.legal(menu(innermost_batch(problem), device), problem, device)
+        if not mirroring.is_needed(problem):
+            return found
+        # Where every element adds its terms in one order, the whole product is symmetric as it stands.
+        found = mirroring.candidates(problem, device, partial(self._weighed, menu)) + found
+        exact = (each for each in found if not each.detail.choice.streams)
+        return list({each.config: each for each in sorted(exact, key=lambda each: -each.seconds)}.values())
 
     def kernel_of(self, candidate: Candidate) -> dict[str, Any]:
         choice = candidate.detail.choice
@@ -132,6 +151,8 @@ class CutlassBackend:
         return candidate.detail.kernels(candidate.device.arch)
 
     def build(self, candidate: Candidate) -> Runner:
+        if candidate.mirrors:
+            return mirroring.runner(candidate, self.build)
         problem, route, arch = candidate.problem, _reporting(candidate), candidate.device.arch
         with driver.relaxed_capture():
             if problem.form is Form.LIST:

@@ -49,7 +49,7 @@ def likely_choices(problem: Problem, device: Device) -> Iterator[Choice]:
     """Those that may win. A new size waits while they are weighed, so they are few."""
     if best := next(iter(_fitted(problem, device)), None):
         yield best
-        if _is_best_fitted(problem):
+        if _is_best_fitted(problem) and not problem.symmetric:
             return
     yield from (choice for choice in _fixed(problem, device) if _suits_the_groups(problem, device, choice))
 
@@ -108,6 +108,7 @@ def _may_fit(problem: Problem, device: Device) -> bool:
     return (
         problem.form is Form.DENSE
         and problem.k > 0
+        and not problem.triangle
         and problem.a.dtype in HALF
         and HOPPER.serves(problem, device)
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.elements import COMPLEX, ITEMSIZE
 from dsl_kernels.spec import (
     EpilogueSpec,
     GemmSpec,
@@ -33,16 +33,20 @@ from planner.backends.cutlass.routes import (
     Route,
     count_tiles,
     most_tiles,
+    stairs_of,
 )
 from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.layouts import FULL_ALIGNMENT
 from planner.model.problem import Form, Problem
+from schedulers.stairs import OPPOSITE
 
 
 def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     """For a problem with one batch axis. Raises IllegalChoiceError."""
     family, config = choice.family, choice.config
+    if problem.triangle and not stairs_of(problem, choice):
+        raise IllegalChoiceError("a triangle takes tiles whose height is a multiple of their width")
     tiles = count_tiles(problem, choice) * choice.splits
     if tiles > most_tiles(device):
         raise IllegalChoiceError("there are too many tiles to count in int32")
@@ -51,7 +55,7 @@ def lower(problem: Problem, device: Device, choice: Choice) -> Route:
     geometry = geometry._replace(blocks=blocks, band=_band(problem, choice), splits=choice.splits)
     finish = None
     if choice.splits > 1 and not choice.pieces:
-        finish, geometry = _split(geometry, kind.epilogue, device.sm_limit)
+        finish, geometry = _split(geometry, replace(kind.epilogue, triangle=kind.triangle), device.sm_limit)
     spec = _specialised(kind, family, config, finish and finish.spec.parts, device.sm_limit > 0)
     if isinstance(spec, str):
         raise IllegalChoiceError(spec)
@@ -88,6 +92,9 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     may_copy = (not members, not (members or gather))  # A copy could not know how many rows an index names.
     a, b = (family.operand(stacks, ragged, may) for stacks, may in zip(inputs, may_copy, strict=True))
     out = common_spec(outs, [axis for axis in ("mn" if swapped else "nm") if axis != ragged])
+    triangle = OPPOSITE[problem.triangle] if swapped else problem.triangle
+    masked = None if problem.may_spill else triangle
+    out = replace(out, aligned=False) if masked else out  # TMA stores whole boxes.
     exact = problem.epilogue_dtype == "int64"
     epilogue = EpilogueSpec(
         family.accumulator(problem),
@@ -99,10 +106,14 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
         must_fit=problem.must_fit,
         vectors=problem.vectors,
         written=problem.written,
+        triangle=masked,
     )
     wide_offsets = problem.offsets is not None and problem.offsets.dtype == "int64"
     flags = problem.precision == "tf32", wide_offsets, gather, swapped
     kind = GemmSpec(TileConfig(0, 0), a[1], b[1], out, epilogue, form, *flags)
+    if triangle or problem.a.dtype in COMPLEX:
+        symmetric = problem.symmetric and problem.a.dtype in COMPLEX
+        kind = replace(kind, triangle=triangle, conjugated=problem.conjugated, symmetric=symmetric)
     if family.loads_terms and epilogue.terms and not members:
         kind = replace(kind, lined_up=lined_up(problem, epilogue, out))
 

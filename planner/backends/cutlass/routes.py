@@ -19,6 +19,8 @@ from planner.backends.cutlass.orientation import Stack
 from planner.model.devices import Device
 from planner.model.integers import ceil_div, round_up
 from planner.model.problem import MAX_EXTENT, Form, Problem
+from schedulers.block import Block
+from schedulers.stairs import OPPOSITE, Stairs
 
 BAND_ELEMENTS: Final = 2048  # About the side of the square that one wave of large tiles covers.
 _MOST_BLOCKS_PER_SM: Final = 4
@@ -164,11 +166,23 @@ def most_tiles(device: Device) -> int:
     return MAX_EXTENT - _MOST_BLOCKS_PER_SM * device.total_sms
 
 
+def stairs_of(problem: Problem, choice: Choice) -> Stairs | None:
+    """None unless there is a triangle, and the choice's tiles can be laid over it."""
+    (height, width), sides, triangle = choice.tile(), (problem.m, problem.n), problem.triangle
+    if choice.swapped:
+        height, width, sides, triangle = width, height, sides[::-1], OPPOSITE[triangle]
+    if not triangle or choice.pieces or height % width:
+        return None
+    return Stairs(triangle, Block(height, width, 0), *sides)
+
+
 def count_tiles(problem: Problem, choice: Choice) -> int:
     """The clusters' tiles before splitting. Where offsets decide, the most that there can be."""
     rows, columns = choice.tile()
     if problem.form is Form.LIST:
         return sum(count_tiles(member, choice) for member in problem.members)
+    if problem.triangle and (stairs := stairs_of(problem, choice)):
+        return problem.batch[-1] * stairs.tiles
     down, across = ceil_div(problem.m, rows), ceil_div(problem.n, columns)
     if choice.pieces:
         rows, columns = (across, problem.m) if choice.swapped else (down, problem.n)

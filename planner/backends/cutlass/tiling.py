@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from dsl_kernels.hopper.config import LINE_BYTES
 from planner.backends.cost import positive
-from planner.backends.cutlass.routes import Choice, Route
+from planner.backends.cutlass.routes import Choice, Route, count_tiles
 from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import Form, Problem
@@ -85,6 +85,9 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
     if choice.swapped:
         rows, columns = columns, rows
     tiles, depth = stack * blocks[0] * blocks[1] * choice.splits, terms / stage / stages
+    if problem.triangle:
+        tiles = count_tiles(problem, choice) * choice.splits
+        c_bytes, out_bytes = (int(size * problem.wanted_share) for size in (c_bytes, out_bytes))
     return Tiling(
         tiles, rows, columns, width, stages, depth, operand_bytes, c_bytes, out_bytes, doubt, spread, longest
     )

@@ -53,7 +53,7 @@ class Tiny(Family):
 
     def finished(self, spec: GemmSpec) -> GemmSpec | str:
         """One kernel serves every layout."""
-        return replace(spec, out=OperandSpec(spec.out.dtype, "n", aligned=False), tf32=False)
+        return replace(spec, out=OperandSpec(spec.out.dtype, "n", aligned=False), tf32=False, triangle=None)
 
     def launcher(self, spec: GemmSpec, function: Callable[..., None]) -> Callable[..., None]:
         if spec.a.dtype not in COMPLEX:

@@ -9,8 +9,16 @@ from dsl_kernels import jit
 from dsl_kernels.operands import IN_FORMULA
 from dsl_kernels.ozaki.constants import MAX_SLICED_DEPTH, Basis, moduli_counts
 from dsl_kernels.portable.config import LEAST_CAPABILITY
-from planner.backends import cost
-from planner.backends.base import Backend, Candidate, Guarantee, Runner, native_guarantee, refusal_of
+from planner.backends import cost, mirroring
+from planner.backends.base import (
+    STRUCTURE,
+    Backend,
+    Candidate,
+    Guarantee,
+    Runner,
+    native_guarantee,
+    refusal_of,
+)
 from planner.backends.ozaki.blocking import MAGNITUDES, footprint_of, parts_in
 from planner.backends.ozaki.job import Job
 from planner.backends.ozaki.methods import Magnitudes, method_of, statistics_kernel
@@ -55,7 +63,7 @@ class OzakiBackend:
     natives: tuple[Backend, ...] = ()  # For the calls that no count can serve, which otherwise raise.
 
     name = "ozaki"
-    operands = IN_FORMULA
+    operands = IN_FORMULA | STRUCTURE
     reads_offsets_on_host = False
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -87,6 +95,8 @@ class OzakiBackend:
         )
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        if device.is_gpu and mirroring.is_needed(problem):
+            return mirroring.candidates(problem, device, self.estimate)
         automatic = is_automatic(self.options)
         schemes = schemes_of(self.options, problem.k, problem.a.dtype == "complex128")
         job, usual = Job(problem, device, schemes, automatic), _usual(schemes)
@@ -136,6 +146,8 @@ class OzakiBackend:
         return kernels
 
     def build(self, candidate: Candidate) -> Runner:
+        if candidate.mirrors:
+            return mirroring.runner(candidate, self.build)
         job, native = candidate.detail
         if job is None:
             return native_runner(native.backend.build(native))

@@ -30,6 +30,7 @@ class Extent(NamedTuple):
     n: int
     k: int
     halves: int = 1
+    triangle: str | None = None  # Only this one is wanted.
 
 
 class Footprint(NamedTuple):
@@ -86,11 +87,20 @@ def scratch_bytes(block: Extent, footprint: Footprint) -> int:
     return regions.moduli + regions.a + block.halves * (regions.b + regions.products)
 
 
-def seconds(whole: Extent, block: Extent, footprint: Footprint, itemsize: int, device: Device) -> float:
-    """The predicted time of all that follows the statistics."""
+def seconds(
+    whole: Extent,
+    block: Extent,
+    footprint: Footprint,
+    itemsize: int,
+    device: Device,
+    share: float = 1,
+    is_split_once: bool = False,
+) -> float:
+    """The predicted time of all that follows the statistics, for this `share` of the result."""
     entries, m, n, k = whole.entries, padded(whole.m), padded(whole.n) * whole.halves, padded(whole.k)
     entry_parts, m_parts, n_parts, k_parts = map(parts_in, whole[:4], block)
     a_splits, b_splits = n_parts if k_parts > 1 else 1, m_parts if n_parts * k_parts > 1 else 1
+    b_splits -= is_split_once
     rate = device.rates.int8 * _EFFICIENCY.get(device.capability[0], _PORTABLE_EFFICIENCY)
     plane_traffic = (m * n_parts + n * m_parts) * k * footprint.gemms
     plane_traffic += m * n * footprint.product_bytes * (2 * k_parts - 1)
@@ -104,7 +114,7 @@ def seconds(whole: Extent, block: Extent, footprint: Footprint, itemsize: int, d
         m * n * footprint.float64_steps * 2 / device.rates.float64,
     )
     launches = entry_parts * m_parts * n_parts * (1 + k_parts * (2 + footprint.launches))
-    return entries * (multiplying + splitting + finishing) + launches * _LAUNCH_SECONDS
+    return entries * (share * (multiplying + finishing) + splitting) + launches * _LAUNCH_SECONDS
 
 
 def _block_sizes(size: int) -> Iterator[int]:

@@ -18,6 +18,7 @@ from planner.backends.ozaki.blocking import Extent, Footprint, padded, parts_in
 from planner.backends.ozaki.options import Scheme
 from planner.model.devices import Device
 from planner.model.problem import Operand, Problem
+from schedulers.stairs import OPPOSITE
 
 # The workspace begins with what the host reads back: a's summary, b's summary and their overlap.
 SUMMARY_BYTES = 4 * len(Summary._fields)
@@ -26,6 +27,7 @@ CHECK_BYTES = OVERLAP_AT + 4 * len(Overlap._fields)
 
 _SCRATCH_RATIO = 2.5
 _LEAST_LIMIT = 32 << 20
+_DIAGONAL_WASTE = 128  # For each row of a triangle: half of a tile of the GEMM.
 # The last pass waits for the formula's terms, such as c, once it has recombined. From one timing, at K = 256.
 _TERM_SLOWDOWN = 3
 
@@ -83,7 +85,10 @@ class Job:
         self.swapped = down_columns and not problem.gated and isinstance(schemes[0], Basis)
         if self.swapped:
             turned = problem.mapped(Operand.transposed, m=problem.n, n=problem.m)
-            problem = replace(turned, a=turned.b, b=turned.a)
+            conjugated = {"a": "b", "b": "a"}.get(problem.conjugated, problem.conjugated)
+            problem = replace(
+                turned, a=turned.b, b=turned.a, triangle=OPPOSITE[problem.triangle], conjugated=conjugated
+            )
         self.problem, self.device, self.schemes, self.overlaps = problem, device, schemes, overlaps
         self.is_complex = problem.a.dtype == "complex128"
         self.a = Rows(problem.a, problem.batch, problem.m, problem.k)
@@ -98,7 +103,14 @@ class Job:
     @cached_property
     def epilogue(self) -> FinishSpec:
         problem = self.problem
-        return FinishSpec(SplitSpec("residues"), problem.out.dtype, problem.terms, problem.activation)
+        return FinishSpec(
+            SplitSpec("residues"),
+            problem.out.dtype,
+            problem.terms,
+            problem.activation,
+            problem.triangle,
+            problem.conjugated,
+        )
 
     @cached_property
     def limit(self) -> int:
@@ -109,9 +121,19 @@ class Job:
 
     def block(self, footprint: Footprint, batched: bool = True) -> Extent:
         room = self.limit - self.blocks_at
-        return blocking.choose_block(
+        block = blocking.choose_block(
             self.whole, footprint, self.problem.a.itemsize, self.device, room, batched
         )
+        if self.problem.triangle and (side := min(block.m, block.n)) < min(self.whole.m, self.whole.n):
+            return block._replace(m=side, n=side)  # The diagonal must enter a block at its corner.
+        return block
+
+    def triangles(self, footprint: Footprint) -> list[str | None]:
+        """Those that blocks may have."""
+        block, triangle = self.block(footprint), self.problem.triangle
+        if not triangle or footprint == blocking.MAGNITUDES:
+            return [None]
+        return [triangle, None] if block.m < self.whole.m or block.n < self.whole.n else [triangle]
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -129,18 +151,29 @@ class Job:
 
     @property
     def statistics_seconds(self) -> float:
-        size = (self.a.total + self.b.total) * self.problem.k * self.problem.a.itemsize
+        rows = self.a.total + self.b.total * (not self.problem.symmetric)
+        size = rows * self.problem.k * self.problem.a.itemsize
         reading = cost.memory_seconds(size, self.device) * cost.pass_slowdown(self.device)
         return reading + 2 * (self.a.slots + self.b.slots) * cost.LAUNCH_SECONDS
 
     @property
     def terms_seconds(self) -> float:
         size = sum(self.problem.bytes_of(name) for name, _ in self.problem.terms)
+        size = int(size * self.problem.wanted_share)
         return _TERM_SLOWDOWN * cost.memory_seconds(size, self.device) * cost.pass_slowdown(self.device)
 
     def seconds(self, footprint: Footprint) -> float:
         """The predicted time after the statistics, less that of reading the terms."""
+        problem, share = self.problem, 1.0
+        if self.triangles(footprint)[0]:
+            share = min(problem.wanted_share + _DIAGONAL_WASTE / max(problem.m, problem.n), 1)
         each = blocking.seconds(
-            self.whole, self.block(footprint), footprint, self.problem.a.itemsize, self.device
+            self.whole,
+            self.block(footprint),
+            footprint,
+            problem.a.itemsize,
+            self.device,
+            share,
+            problem.symmetric,
         )
         return each * prod(self.problem.batch[:-1])

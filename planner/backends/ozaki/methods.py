@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 from dsl_kernels import jit
@@ -40,6 +41,7 @@ class Method(ABC):
     """Extents are padded, and addresses are those of a block's regions of the scratch."""
 
     planes_per_sum = 1
+    splits_alike = True  # Whether a's planes can stand for those of a b with the same rows.
 
     def __init__(self, spec: SplitSpec, footprint: Footprint, device: Device) -> None:
         self.spec = replace(spec, limited=device.sm_limit > 0)
@@ -51,7 +53,10 @@ class Method(ABC):
 
     def kernels(self, job: Job) -> list[jit.Kernel]:
         adds = job.adds(self.footprint, self.planes_per_sum)
-        return [*self.own_kernels().values(), *gemms.kernels(self.spec.planes, self.device, adds)]
+        products = [
+            gemms.kernels(self.spec.planes, self.device, adds, t) for t in job.triangles(self.footprint)
+        ]
+        return [*self.own_kernels().values(), *chain(*products)]
 
     @cached_property
     def launch(self) -> dict[str, Callable[..., None]]:
@@ -117,8 +122,16 @@ class Residues(Method):
     def multiply(
         self, extent: Extent, a: Planes, b: Planes, products: Planes, adds: bool, moduli: int, stream: int
     ) -> None:
-        shape = (extent.entries * self.basis.planes, extent.m, extent.n, extent.k)
-        gemms.multiply("residues", self.device, shape, a, b, products, adds, moduli, stream)
+        # A modulus has two planes of a complex operand, and those of its conjugate are the same, exchanged.
+        conjugated = self._finish_spec.conjugated
+        every = 2 if conjugated else 1
+        shape = (extent.entries * self.basis.planes // every, extent.m, extent.n, extent.k)
+        for first in range(every):
+            left, right = (_from_plane(x, first ^ (name in conjugated)) for name, x in (("a", a), ("b", b)))
+            planes = left, right, _from_plane(products, first)
+            gemms.multiply(
+                "residues", self.device, shape, *planes, adds, moduli, stream, extent.triangle, every
+            )
 
     def finish(self, block: Block, target: Any, stream: int) -> None:
         """`target` is the real and imaginary parts of alpha and beta."""
@@ -127,6 +140,8 @@ class Residues(Method):
 
 class Digits(Method):
     """B's slices lie in reverse, so that the pairs of a group make one stretch of each operand's rows."""
+
+    splits_alike = False
 
     def __init__(self, slicing: Slicing, epilogue: FinishSpec, device: Device) -> None:
         super().__init__(SplitSpec("digits"), footprint_of(slicing), device)
@@ -164,7 +179,15 @@ class Digits(Method):
             shape = (extent.entries, extent.m, extent.n, pairs * extent.k)
             operands = _from_plane(a, first), _from_plane(b, self.slicing.count - 1 - diagonal + first)
             gemms.multiply(
-                "digits", self.device, shape, *operands, _from_plane(products, index), adds, 0, stream
+                "digits",
+                self.device,
+                shape,
+                *operands,
+                _from_plane(products, index),
+                adds,
+                0,
+                stream,
+                extent.triangle,
             )
 
     def finish(self, block: Block, target: Any, stream: int) -> None:

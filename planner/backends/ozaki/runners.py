@@ -139,10 +139,12 @@ class DeviceRunner:
         addresses = (a, b, *others)
         if self._automatic:
             _clear(workspace, CHECK_BYTES, stream)
-        records = (
-            self._records(0, loan, prepared[0], a, workspace, stream),
-            self._records(1, loan, prepared[1], b, workspace, stream),
-        )
+        of_a = self._records(0, loan, prepared[0], a, workspace, stream)
+        if job.problem.symmetric:
+            records = of_a, of_a
+            driver.copy(workspace + SUMMARY_BYTES, workspace, SUMMARY_BYTES, stream)
+        else:
+            records = of_a, self._records(1, loan, prepared[1], b, workspace, stream)
 
         def overlap() -> Overlap:
             walk(

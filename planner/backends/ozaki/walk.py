@@ -12,6 +12,7 @@ from planner.backends.ozaki.blocking import Extent, padded, regions_of
 from planner.backends.ozaki.job import Job, outer_offset
 from planner.backends.ozaki.methods import Method
 from planner.model.problem import Operand
+from schedulers.stairs import is_within
 
 _Span = tuple[int, int]  # a start and a length
 
@@ -103,6 +104,10 @@ def walk(
         a_kept = kept[0][job.a.slot(index)] if kept[0] else None
         b_kept = kept[1][job.b.slot(index)] if kept[1] else None
         for entries, rows, columns in product(entry_spans, m_spans, n_spans):
+            if problem.triangle and not is_within(problem.triangle, rows[0], columns[0]):
+                continue
+            triangle = problem.triangle if rows[0] == columns[0] else None
+            is_split_once = problem.symmetric and rows == columns and method.splits_alike
             m, n = padded(rows[1]), padded(columns[1])
             a = a_panel.select(a_whole, a_kept, entries, rows)
             halves = [
@@ -114,12 +119,14 @@ def walk(
                 for half, panel in enumerate(b_panels)
             ]
             for terms, (half, panel) in product(k_spans, zip(halves, b_panels, strict=True)):
-                planes = a_panel.planes(terms), panel.planes(terms)
+                planes = a_panel.planes(terms), (a_panel if is_split_once else panel).planes(terms)
                 if not begun:  # Only now, as the GPU has been idle since the read-back.
                     method.begin(moduli, block.entries, stream)
                     begun = True
-                extent = Extent(entries[1], m, n, padded(terms[1]))
+                extent = Extent(entries[1], m, n, padded(terms[1]), triangle=triangle)
                 method.multiply(extent, *planes, half.products, terms[0] > 0, moduli, stream)
             corners = [(*index, entries[0], rows[0], columns[0] // step) for step in steps]
             arrays = Arrays(*map(_array, problem.operands, addresses, corners))
-            method.finish(Block(entries[1], a, halves[0], halves[-1], arrays), target, stream)
+            method.finish(
+                Block(entries[1], a, halves[0], halves[-1], arrays, rows[0] - columns[0]), target, stream
+            )

@@ -61,6 +61,15 @@ def test_fitted():
         check(expected, "fitted", sizes, block=block, splits=splits, band=band, fit=Fit(pieces, whole))
 
 
+@pytest.mark.parametrize("triangle", ["lower", "upper"])
+def test_triangles(triangle):
+    random, block = np.random.default_rng(0), Block(256, 128, 64)
+    for _ in range(30):
+        *sizes, splits, band = random.integers((1, 1, 0, 1, 1, -5), (3000, 3000, 600, 4, 4, 6)).tolist()
+        expected = model.triangular(block, triangle, *sizes, splits, band)
+        check(expected, triangle, sizes, block=block, splits=splits, band=band)
+
+
 def test_lists():
     random = np.random.default_rng(0)
     for groups, clusters in [(1, 7), (128, 7), (129, 1), (700, 132)]:

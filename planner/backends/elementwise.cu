@@ -2,8 +2,8 @@
 // the source's extent read as zero, which pads copies and fills unowned rows.
 //
 // The text before this file defines the types SOURCE, OUT and MATH, the numbers TERMS and HALVES, the expressions
-// COLUMN and BEFORE_ACTIVATION, and the statements ACTIVATE. No header is included, so NVRTC alone can build it for
-// any GPU.
+// COLUMN, IS_WANTED, IMAGINARY_PART and BEFORE_ACTIVATION, and the statements ACTIVATE. No header is included, so
+// NVRTC alone can build it for any GPU.
 
 typedef signed char int8;
 typedef unsigned char uint8;
@@ -112,6 +112,9 @@ struct Parameters {
 __device__ MATH before_activation(const Parameters& p, int64 batch, int64 row, int64 column) {
   MATH x = MATH(0);
   if (row < p.source_rows && column < p.source_columns) x = MATH(value(*p.source.at<SOURCE>(batch, row, column)));
+#ifdef IMAGINARY_PART
+  x.im = IMAGINARY_PART;
+#endif
   MATH alpha = scalar(p.alpha, &x), beta = scalar(p.beta, &x);
   return BEFORE_ACTIVATION;
 }
@@ -121,6 +124,7 @@ extern "C" __global__ void elementwise(Parameters p) {
     for (int64 row = blockIdx.y * blockDim.y + threadIdx.y; row < p.rows; row += gridDim.y * blockDim.y)
       for (int64 column = blockIdx.x * blockDim.x + threadIdx.x; column < p.columns;
            column += gridDim.x * blockDim.x) {
+        if (!(IS_WANTED)) continue;
         MATH x[HALVES];
         for (int half = 0; half < HALVES; half++) x[half] = before_activation(p, batch, row, COLUMN);
         OUT* out = p.out.at<OUT>(batch, row, column);

@@ -1,10 +1,10 @@
-"""Builds and launches elementwise.cu, which copies operands and applies the epilogue around cuBLAS."""
+"""Builds and launches elementwise.cu, which copies operands and applies the epilogue after a product."""
 
 from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import resources
 from itertools import chain
@@ -19,7 +19,7 @@ from planner.arrays.cupy_library import import_cupy, install_command
 from planner.gpu import driver, faults
 from planner.model.errors import UnsupportedError
 from planner.model.integers import ceil_div
-from planner.model.problem import Problem
+from planner.model.problem import Operand, Problem
 
 Array = tuple[int, int, int, int]  # an address, and the batch, row and column strides
 NOTHING: Array = (0, 0, 0, 0)
@@ -28,6 +28,13 @@ _PARAMETERS = struct.Struct(f"{4 * (2 + len(IN_EPILOGUE))}q5q4dq")  # struct Par
 _THREADS = 256
 _ROWS_PER_THREAD = 4
 _MAX_BLOCKS = 65535  # along one axis of the grid
+_IS_WANTED = {None: "true", "lower": "column <= row", "upper": "row <= column"}
+
+
+def array_of(operand: Operand | None, address: int) -> Array:
+    if operand is None:
+        return address, 0, 0, 0  # An extra's may be a number.
+    return address, operand.batch_stride, operand.row_stride, operand.column_stride
 
 
 class Extent(NamedTuple):
@@ -80,6 +87,8 @@ def _source(
     linear: str = "x",
     activation: str | None = None,
     extras: Sequence[str] = (),
+    triangle: str | None = None,
+    imaginary_part: str | None = None,
 ) -> str:
     expression, arithmetic = ACTIVATIONS[activation], _Arithmetic()
     result = activate(arithmetic, activation, [*(f"x[{half}]" for half in range(expression.halves)), *extras])
@@ -92,22 +101,31 @@ def _source(
     }
     formula = {
         "COLUMN": "2 * column + half" if expression.gate == "interleaved" else "column + half * p.columns",
+        "IS_WANTED": _IS_WANTED[triangle],
+        **({"IMAGINARY_PART": imaginary_part} if imaginary_part else {}),
         "BEFORE_ACTIVATION": linear,
         "ACTIVATE": " ".join([*arithmetic.statements, f"result = {result}"]),
     }
-    return "".join(f"#define {name} {text}\n" for name, text in (types | formula).items()) + _kernel_text()
+    return defining(types | formula, "elementwise")
+
+
+def defining(names: Mapping[str, Any], kernel: str) -> str:
+    """A kernel's source, after these macros."""
+    return "".join(f"#define {name} {text}\n" for name, text in names.items()) + _kernel_text(kernel)
 
 
 @cache
-def _kernel_text() -> str:
-    return resources.files(__package__).joinpath("elementwise.cu").read_text()
+def _kernel_text(kernel: str) -> str:
+    return resources.files(__package__).joinpath(f"{kernel}.cu").read_text()
 
 
 @cache
-def copy_source(source: str, out: str) -> str:
+def copy_source(source: str, out: str, conjugates: bool = False) -> str:
     """For a copy that rounds at most once."""
     real = "float64" if "float64" in (source, out) else "int64" if out == "int32" else "float32"
-    return _source(source, out, out if out in COMPLEX else real)
+    return _source(
+        source, out, out if out in COMPLEX else real, imaginary_part="-x.im" if conjugates else None
+    )
 
 
 def epilogue_source(problem: Problem, source: str) -> str:
@@ -127,11 +145,14 @@ def epilogue_source(problem: Problem, source: str) -> str:
         terms.get(name, f"MATH(NUMBER({IN_EPILOGUE.index(name)}))")
         for name in EXTRAS[: ACTIVATIONS[problem.activation].extras]
     ]
-    return _source(source, problem.out.dtype, math, linear, problem.activation, extras)
+    real_diagonal = "row == column ? 0 : x.im" if problem.is_hermitian else None
+    return _source(
+        source, problem.out.dtype, math, linear, problem.activation, extras, problem.triangle, real_diagonal
+    )
 
 
 @cache
-def _loaded(source: str, index: int) -> Any:
+def loaded(source: str, kernel: str, index: int) -> Any:
     """Not a RawKernel, which CuPy compiles with -ftz=true: that flushes float32 subnormals to zero."""
     cupy = import_cupy()
     try:
@@ -142,7 +163,7 @@ def _loaded(source: str, index: int) -> Any:
     module = cupy.cuda.Module()
     with driver.relaxed_capture():
         module.load(code)
-        return module.get_function("elementwise")
+        return module.get_function(kernel)
 
 
 def _at_most(limit: int, grid: list[int]) -> list[int]:
@@ -161,7 +182,7 @@ class Kernel:
         self._overflow = faults.address_here(faults.Kind.OVERFLOW) if must_fit else 0
         self._index = driver.current_index()
         # Held, as threads that meet at an empty cache each load a module, and it keeps only one.
-        self._owner = _loaded(source, self._index)
+        self._owner = loaded(source, "elementwise", self._index)
         self._function = self._owner.ptr
         self._sm_limit, self._threads = sm_limit, _THREADS
         if sm_limit:  # A block has its SM to itself, so it is as large as its registers allow.
