@@ -23,6 +23,7 @@ from planner.bench import (
     overhead,
     ozaki,
     programs,
+    symmetric,
 )
 from planner.bench.cases import Model, Settings, Suite
 from planner.bench.workloads import models, models_named
@@ -49,6 +50,7 @@ SUITES = {
     "groups": grouped.MANY_GROUPS,
     "list": grouped.LIST,
     "ozaki": ozaki.OZAKI,
+    "symmetric": symmetric.SYMMETRIC,
     "layer": layer.LAYER,
     "jagged": jagged.JAGGED,
     "chooser": chooser.CHOOSER,

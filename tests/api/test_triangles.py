@@ -131,7 +131,18 @@ def test_a_large_symmetric_product_is_predicted_to_cost_little_over_half(dtype):
 
 
 def test_a_small_symmetric_product_takes_one_launch():
-    assert not own_transpose(128, 128, "float32").candidate.mirrors
+    for backend in ("cutlass", "cublas"):
+        assert not own_transpose(128, 128, "float32", backend=backend).candidate.mirrors
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "complex64"])
+def test_recognition_slows_no_update(dtype):
+    for n, k in [(200, 200), (3000, 300), (8000, 64), (40, 10**5)]:
+        c = Array((n, n), dtype)
+        whole = planner.plan(
+            Spec((n, k), dtype, (1, n)), Spec((k, n), dtype), c=Spec((n, n), dtype), target="h100"
+        )
+        assert own_transpose(n, k, dtype, c=c).candidate.seconds < 1.05 * whole.candidate.seconds
 
 
 def test_an_adjoint_is_not_copied():
@@ -142,8 +153,7 @@ def test_an_adjoint_is_not_copied():
 
 
 def test_without_room_for_a_second_matrix_the_whole_product_is_computed():
-    n = 52_000
-    plan = own_transpose(n, 512, "complex128", backend="cublas", c=Array((n, n), "complex128", (0, 1)))
+    plan = own_transpose(52_000, 512, "complex128", backend="cublas", conjugate="a", alpha=0.5)
     assert not plan.workspace_size and "no room" in plan.explain()
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from dsl_kernels.elements import exact_integer_depth
+from dsl_kernels.elements import COMPLEX, exact_integer_depth
 from dsl_kernels.operands import IN_FORMULA
 from planner.backends import cost, mirroring
 from planner.backends.base import STRUCTURE, Candidate, Runner, innermost_batch, native_guarantee
@@ -46,6 +46,16 @@ def _strips_seconds(problem: Problem, device: Device, parts: list[strips.Part]) 
     return max(sum(map(cost.seconds, pieces)), calls * _HOST_SECONDS_FOR_A_CALL)
 
 
+def _may_stay_whole(problem: Problem) -> bool:
+    """Of a symmetric one, which is faster so if it is small or shallow.
+
+    Real elements that mirror each other add the same terms, and cuBLAS has always been seen to add them in
+    one order. Complex ones round differently, which is accepted only where the epilogue has arrays: those
+    would take two more passes, for a result that need not be symmetric.
+    """
+    return problem.a.dtype not in COMPLEX or bool(problem.terms)
+
+
 class CublasBackend:
     name = "cublas"
     operands = IN_FORMULA | STRUCTURE
@@ -64,30 +74,35 @@ class CublasBackend:
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
-        if mirroring.is_needed(problem):
-            return mirroring.candidates(problem, device, self.estimate)
         if problem.triangle:
             return [self._in_strips(problem, device)]
+        if not problem.symmetric:
+            return [self._whole(problem, device)]
+        found = mirroring.candidates(problem, device, self.estimate)
+        if _may_stay_whole(problem):
+            whole = self._whole(problem, device)
+            found.append(replace(whole, notes=(*whole.notes, "computes both triangles")))
+        return [min(found, key=lambda each: each.seconds)]
+
+    def _whole(self, problem: Problem, device: Device) -> Candidate:
         parts = _parts(problem)
         routes = [route(part, device) for part in parts]
         pairs = zip(parts, routes, strict=True)
         seconds = sum(cost.seconds(timing.pieces(part, device, way)) for part, way in pairs)
         if problem.form is not Form.DENSE:
             seconds = max(seconds, problem.groups * _HOST_SECONDS_FOR_A_CALL)
-        return [
-            Candidate(
-                self,
-                problem,
-                device,
-                "gemmEx",
-                seconds * prod(problem.batch[:-1]),
-                native_guarantee(problem),
-                max(way.workspace for way in routes),
-                _notes(problem, routes),
-                detail=routes,
-                margin=timing.margin(problem, routes[0]),
-            )
-        ]
+        return Candidate(
+            self,
+            problem,
+            device,
+            "gemmEx",
+            seconds * prod(problem.batch[:-1]),
+            native_guarantee(problem),
+            max(way.workspace for way in routes),
+            _notes(problem, routes),
+            detail=routes,
+            margin=timing.margin(problem, routes[0]),
+        )
 
     def _in_strips(self, problem: Problem, device: Device) -> Candidate:
         inner = innermost_batch(problem)

@@ -7,7 +7,7 @@ import pytest
 
 import planner
 from planner import Ozaki
-from planner.backends import mirroring
+from planner.backends import cublas, mirroring
 from planner.backends.cutlass import BACKEND
 from planner.backends.cutlass.choices import labelled
 from tests.contracts.triangles import TriangleContract
@@ -30,7 +30,16 @@ def route():
 
 
 class TestCublas(TriangleContract):
-    pass
+    @pytest.fixture(autouse=True)
+    def _always_mirrored(self, monkeypatch):
+        monkeypatch.setattr(cublas, "_may_stay_whole", lambda problem: False)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+def test_cublas_keeps_a_small_or_shallow_real_product_symmetric_by_itself(dtype):
+    for shape in [(33, 70), (200, 200), (500, 500), (40, 30_000), (3, 130, 300), (1500, 24)]:
+        for layout in (ROWS, COLUMNS):
+            Structured("cupy", Values().random(shape, dtype), layouts={"a": layout}).verify("cublas")
 
 
 def verify_on(config, call, way="as chosen", **options):
