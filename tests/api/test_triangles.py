@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import planner
+from dsl_kernels import jit
 from planner import Spec
 from planner.backends import mirroring
 from planner.backends.cublas import strips
@@ -188,3 +189,11 @@ def test_cublas_writes_straight_to_out_only_within_the_triangle(triangle, sides)
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float64", "complex64", "complex128"])
 def test_the_mirror_kernel_compiles_for_a_gpu_older_than_ours(dtype):
     compile_with_nvrtc(mirroring.mirror_source(Operand(dtype, (0, 9, 1)), "complex" in dtype))
+
+
+@pytest.mark.parametrize(("target", "dtype"), [("h100", "bfloat16"), ("a100", "float64")])
+def test_a_triangles_kernel_compiles_and_stores_no_whole_boxes(target, dtype):
+    pytest.importorskip("cutlass")
+    x = Spec((4096, 4096), dtype)
+    (kernel,) = planner.plan(x, x, triangle="upper", backend="cutlass", target=target).candidate.kernels
+    assert kernel.spec.triangle and "cp.async.bulk.commit_group" not in jit.ptx(kernel)

@@ -136,6 +136,11 @@ CASES = {
     "epilogue": _both(
         _epilogue, planner.matmul, reference_product, (2, *A), B, ("T", 6), (2, 6), (6,), ("T",), ()
     ),
+    "triangle": Case(
+        lambda a, b: planner.matmul(a, b, triangle="lower", conjugate="a"),
+        lambda a, b: (a @ b).tril(),
+        (A, B),
+    ),
     "traced activation": Case(
         lambda a, b, scale: planner.matmul(a, b, activation=_TRACED, extras=(scale, 0.5)),
         lambda a, b, scale: _traced_gate(a @ b[:, ::2], a @ b[:, 1::2], scale, 0.5),

@@ -98,7 +98,7 @@ def seconds(
 ) -> float:
     """The predicted time of all that follows the statistics, for this `share` of the result."""
     entries, m, n, k = whole.entries, padded(whole.m), padded(whole.n) * whole.halves, padded(whole.k)
-    entry_parts, m_parts, n_parts, k_parts = map(parts_in, whole[:4], block)
+    entry_parts, m_parts, n_parts, k_parts = map(parts_in, whole[:4], block[:4])
     a_splits, b_splits = n_parts if k_parts > 1 else 1, m_parts if n_parts * k_parts > 1 else 1
     b_splits -= is_split_once
     rate = device.rates.int8 * _EFFICIENCY.get(device.capability[0], _PORTABLE_EFFICIENCY)

@@ -92,7 +92,7 @@ def walk(
     ]
     a_panel = _Panel(method, moduli + regions.moduli, block.m, block, False, stream)
     b_panels = [_Panel(method, address, block.n, block, True, stream) for address in halves_at]
-    entry_spans, m_spans, n_spans, k_spans = map(_spans, whole[:4], block)
+    entry_spans, m_spans, n_spans, k_spans = map(_spans, whole[:4], block[:4])
     steps = [2 if problem.gate == "interleaved" and name in RESULT_SHAPED else 1 for name in OPERANDS]
     begun = False
 
