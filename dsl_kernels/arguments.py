@@ -1,5 +1,6 @@
 """The arguments of every GEMM kernel, as its entry point takes them and as the kernel sees them."""
 
+from operator import add
 from typing import Annotated, Any, NamedTuple
 
 import cutlass
@@ -14,8 +15,10 @@ from schedulers.fitted import FittedScheduler
 from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
+from schedulers.sized import SizedScheduler
 from schedulers.tile import Block
 from schedulers.triangle import TriangleScheduler
+from schedulers.warp import LANES, over_lanes
 
 _AFTER_ADDRESSES = (Int64, Int64, Float64, Float64)
 # What follows the geometry, flat because a tuple costs host time: see `gemm.launcher`.
@@ -143,7 +146,8 @@ def make_scheduler(spec: GemmSpec, arguments: Arguments, block: Block, balance: 
     if spec.form == "dense":
         return PersistentScheduler(block, m, n, k, groups, splits, band)
     boundaries = Boundaries(arguments.groups, spec.wide_offsets, Int32(geometry.has_start))
-    return GroupedScheduler(block, spec.form[-1], m, n, k, groups, splits, band, boundaries, balance)
+    fields = block, spec.form[-1], m, n, k, groups, splits, band, boundaries, balance
+    return SizedScheduler(*fields, spec.sizes == "padded") if spec.sizes else GroupedScheduler(*fields)
 
 
 @cute.jit
@@ -154,10 +158,23 @@ def report_bad_boundaries(spec: cutlass.Constexpr, arguments: Arguments, thread:
         entries, step = Int32(geometry.batches + geometry.has_start), cute.arch.grid_dim()[0] * threads
         for entry in cutlass.range(cute.arch.block_idx()[0] * threads + thread, entries, step, unroll=1):
             ptx.report(geometry.faults, _is_bad_boundary(spec, arguments, entry))
+        if cutlass.const_expr(spec.sizes == "packed"):
+            if (cute.arch.block_idx()[0] == 0) & (thread < LANES):
+                total = Int64(0)
+                for group in cutlass.range(thread, entries, LANES, unroll=4):
+                    total += _entry(spec, arguments, group)
+                total = over_lanes(total, add, (1, 2, 4, 8, 16))
+                ptx.report(geometry.faults, total > getattr(geometry, spec.form[-1]))
+
+
+def _entry(spec: GemmSpec, arguments: Arguments, entry: Int32, exists: Any = True) -> Int64:
+    size = 8 if spec.wide_offsets else 4
+    return Int64(ptx.load_bits(size, arguments.groups + Int64(entry) * size, exists))
 
 
 def _is_bad_boundary(spec: GemmSpec, arguments: Arguments, entry: Int32) -> Any:
-    size = 8 if spec.wide_offsets else 4
-    address = arguments.groups + Int64(entry) * size
-    before, own = Int64(ptx.load_bits(size, address - size, entry > 0)), Int64(ptx.load_bits(size, address))
-    return (own < before) | (own > getattr(arguments.geometry, spec.form[-1]))
+    own, most = _entry(spec, arguments, entry), getattr(arguments.geometry, spec.form[-1])
+    if spec.sizes == "padded":
+        most = Int64(Int32(most) // Int32(arguments.geometry.batches))
+    least = 0 if spec.sizes else _entry(spec, arguments, entry - 1, entry > 0)
+    return (own < least) | (own > most)

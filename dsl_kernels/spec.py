@@ -135,6 +135,7 @@ class GemmSpec:
     triangle: str | None = None  # It visits only the tiles that meet this one.
     conjugated: str = ""  # Which of a and b. Like the next, only for complex operands.
     symmetric: bool = False  # Exchanging a and b must not change how a term rounds.
+    sizes: str = ""  # "packed" or "padded", with sizes in place of boundaries: see `schedulers.sized`.
 
     @cached_property
     def slots(self) -> int:
@@ -203,4 +204,5 @@ class ListRecord:
     SCALARS: Final = 3  # alpha and beta, float64
     MATRICES: Final = 5  # For each operand: address (0 if absent), row stride, column stride.
     TENSOR_MAPS: Final = (MATRICES + 3 * SLOTS + 17) // 16 * 16  # Aligned, after at least two words of zeros.
+    ZEROS_AT: Final = 8 * TENSOR_MAPS - 16  # In bytes: where an empty operand points.
     WORDS: Final = TENSOR_MAPS + 48  # A map each for a, b and out; only the Hopper kernel reads them.

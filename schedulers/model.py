@@ -115,6 +115,27 @@ def grouped(
             yield Tile(group, *rows[row], *cols[col], 0, 0 if group == UNOWNED else k, 0)
 
 
+def sized(
+    block: Block,
+    ragged: str,
+    m: int,
+    n: int,
+    k: int,
+    band: int,
+    sizes: Sequence[int],
+    is_padded: bool,
+    balance: int = 0,
+) -> Iterator[Tile]:
+    length, end = m if ragged == "m" else n, 0
+    for group, size in enumerate(sizes):
+        begin, room = (
+            (group * (length // len(sizes)), length // len(sizes)) if is_padded else (end, length - end)
+        )
+        end = begin + min(max(size, 0), room)
+        tiles = grouped(block, ragged, m, n, k, 1, band, [begin, end], True, balance)
+        yield from (tile._replace(group=group) for tile in tiles if tile.group != UNOWNED)
+
+
 def _product(
     block: Block, group: int, m: int, n: int, terms: Range, splits: int, band: int
 ) -> Iterator[Tile]:

@@ -13,7 +13,7 @@ from planner.arrays.base import NeedsGradientError
 from planner.arrays.coded import Coded
 from planner.arrays.modes import either_needs_gradient, needs_torch, torch_is_watching, uncompiled
 from planner.arrays.operations import dtype_of, promoted
-from planner.checking.calls import Arguments, Options, check_groups
+from planner.checking.calls import BY_SIZES, Arguments, Options, check_groups, sizes_as_offsets
 from planner.checking.validation import check_options
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.tracing.activation import Activation, expression_of, named_extras
@@ -76,6 +76,7 @@ def grouped_matmul(
     offsets: Any = None,
     *,
     ends: Any = None,
+    sizes: Any = None,
     c: Any = None,
     bias: Any = None,
     activation: str | Activation | None = None,
@@ -94,14 +95,19 @@ def grouped_matmul(
 
     (T, K) x (G, K, N) -> (T, N) splits the rows, (M, T) x (T, N) -> (G, M, N) the sum, and
     (G, M, K) x (K, T) -> (M, T) the columns. Two lists of matrices give a list. What no group owns is zero.
+    With `sizes`, of shape (G,) for rows or (G, 3), group g is a[g, :m, :k] @ b[g, :k, :n], and the rest of
+    `out` is left alone. A 2-D `a` has its groups' rows one after another.
     """
     if isinstance(a, (list, tuple)):
         check_groups(len(a))
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     if activation is not extras and (extras is not None or type(activation) is not str):
         activation, terms = _with_extras(activation, extras, terms)
+    grouped: Any = True
+    if sizes is not None:
+        grouped, offsets = BY_SIZES, sizes_as_offsets(a, offsets, ends, sizes)
     arguments = (a, b, out, terms, beta, offsets, ends)
-    return _run(arguments, (True, activation, out_dtype, precision, backend, batch_invariant), stream)
+    return _run(arguments, (grouped, activation, out_dtype, precision, backend, batch_invariant), stream)
 
 
 def plan(
@@ -142,6 +148,7 @@ def plan_grouped(
     offsets: Any = None,
     *,
     ends: Any = None,
+    sizes: Any = None,
     c: Any = None,
     bias: Any = None,
     activation: str | Activation | None = None,
@@ -160,8 +167,11 @@ def plan_grouped(
     """`plan` for `grouped_matmul`. A plan for ragged rows accepts any T."""
     terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale}
     activation, terms = _with_extras(activation, extras, terms)
+    grouped: Any = True
+    if sizes is not None:
+        grouped, offsets = BY_SIZES, sizes_as_offsets(a, offsets, ends, sizes)
     arguments = Arguments(a, b, out, terms, beta, offsets, ends)
-    options = Options(True, activation, out_dtype, precision, backend, batch_invariant)
+    options = Options(grouped, activation, out_dtype, precision, backend, batch_invariant)
     return uncompiled(make_plan, arguments, options, target, max_sms)
 
 

@@ -49,15 +49,21 @@ def _is_one(size: Any) -> bool:
     return size == 1 if type(size) is int else guard_or_false(size == 1)
 
 
+def sent_to(other: Tensor, table: Tensor) -> Tensor:
+    """From the host to the other's GPU. PyTorch's own copy would wait, and could not be captured."""
+    rows = rows_of(other)
+    copy = rows.empty(table.shape, dtype_of(table))
+    with driver.on_device(rows.device):
+        staging.send(table.numpy().tobytes(), rows.address(copy), rows.library.current_stream(rows.device))
+    return copy
+
+
 @partial(Operator, reads_host=True)
 def _segments(a: Tensor, offsets: Tensor, ends: bool, entries: int) -> tuple[Tensor, Tensor]:
     """Valid boundaries, and the segment of each entry, on the device of `a`."""
     rows = rows_of(a)
     offsets = torch.nn.functional.pad(offsets, (1, 0)) if ends else offsets
-    if offsets.device != a.device:  # PyTorch's own copy would wait, and could not be captured
-        data, offsets = offsets.numpy().tobytes(), rows.empty(offsets.shape, dtype_of(offsets))
-        with driver.on_device(rows.device):
-            staging.send(data, rows.address(offsets), rows.library.current_stream(rows.device))
+    offsets = offsets if offsets.device == a.device else sent_to(a, offsets)
     boundaries = rows.boundaries(rows.flat(offsets), entries, closed=True)
     return boundaries, rows.owners(Segments(offsets.shape[0] - 1, boundaries), entries)
 

@@ -23,8 +23,9 @@ from planner.autograd.epilogue_layout import COLUMN, ROW, EpilogueLayout, produc
 from planner.autograd.float16 import narrowed, roomy, roomy_type
 from planner.autograd.glue import is_column_major
 from planner.autograd.operators import Operator
+from planner.autograd.partial_results import partial_layout, sizes_for_gradient
 from planner.backends.ozaki.options import Ozaki
-from planner.checking.calls import Arguments, Options, describe
+from planner.checking.calls import BY_SIZES, Arguments, Options, describe
 from planner.checking.validation import check
 from planner.model.errors import UnsupportedError
 from planner.model.layouts import Spec
@@ -83,6 +84,7 @@ _OPTIONS = {
     "batch_invariant": "bool",
     "triangle": "str?",
     "conjugate": "str?",
+    "sized": "bool",  # `offsets` holds the sizes of padded matrices
     "keep": "bool",
 }
 _AXES = {name: COLUMN if operands.ROW[name].axes == "n" else ROW for name in TERMS}
@@ -100,9 +102,21 @@ _SCHEMA = (
 def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The fields of Arguments and Options."""
     beta_array, bounds = inputs[2 + len(TERMS) : _EXTRAS.start]
-    numbers, ends, scale, beta, activation, dtype, precision, backend, invariant, triangle, conjugate, _ = (
-        inputs[_EXTRAS.stop :]
-    )
+    (
+        numbers,
+        ends,
+        scale,
+        beta,
+        activation,
+        dtype,
+        precision,
+        backend,
+        invariant,
+        triangle,
+        conjugate,
+        sized,
+        _,
+    ) = inputs[_EXTRAS.stop :]
     terms = dict(zip(EXTRAS, joined_extras(inputs[_EXTRAS], numbers), strict=False)) if numbers else {}
     for name, at in _TERM_PLACES:
         if inputs[at] is not None:
@@ -113,7 +127,14 @@ def _as_call(inputs: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]
             break
     beta = beta if beta_array is None else beta_array
     arguments = inputs[0], inputs[1], None, terms, beta, None if ends else bounds, bounds if ends else None
-    options = (bounds is not None, activation, dtype, precision, _decode_backend(backend), invariant)
+    options = (
+        BY_SIZES if sized else bounds is not None,
+        activation,
+        dtype,
+        precision,
+        _decode_backend(backend),
+        invariant,
+    )
     return arguments, options if triangle is conjugate is None else (*options, triangle, conjugate)
 
 
@@ -163,7 +184,7 @@ def _check_activation(inputs: Any) -> None:
         inputs.precision,
         inputs.triangle,
     )
-    if inputs.numbers:
+    if inputs.numbers or inputs.sized:
         key += (inputs.a.shape, inputs.b.shape, *[x if x is None else x.shape for x in inputs[_EXTRAS]])
         key += (None if inputs.offsets is None else inputs.offsets.shape, inputs.ends)
     if key not in _checked_activations:
@@ -179,21 +200,23 @@ def _product(*given: Any) -> tuple[Tensor, Tensor | None]:
     inputs = product.Inputs(*given)
     _check_activation(inputs)
     z = _product(*_before_activation(inputs))[0]
-    layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
+    layout = _activation_layout(inputs)
     extras = joined_extras(inputs[_EXTRAS], inputs.numbers)
-    return _in_triangle(activate(layout, z, inputs.activation, extras, inputs.out_dtype), inputs.triangle), z
+    return activate(layout, z, inputs.activation, extras, inputs.out_dtype), z
 
 
 def _before_activation(inputs: Any) -> Any:
-    """An extra's gradient sums over all elements, and the zeros beyond a triangle might give it NaN."""
-    triangle = inputs.triangle if all(extra is None for extra in inputs[_EXTRAS]) else None
-    return inputs._replace(
-        **_NO_ACTIVATION, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype), triangle=triangle
+    return inputs._replace(**_NO_ACTIVATION, out_dtype=_wide(inputs.a.dtype, inputs.out_dtype))
+
+
+def _activation_layout(inputs: Any) -> EpilogueLayout | None:
+    return partial_layout(inputs) or layout_for(
+        inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation
     )
 
 
-def _in_triangle(matrices: Tensor, triangle: str | None) -> Tensor:
-    return matrices if triangle is None else matrices.tril() if triangle == "lower" else matrices.triu()
+def _boundaries(inputs: Any) -> Tensor | None:
+    return None if inputs.sized else inputs.offsets
 
 
 product = Operator(_product, _SCHEMA, reads_host=True)
@@ -202,7 +225,7 @@ product = Operator(_product, _SCHEMA, reads_host=True)
 @product.fake
 def _(inputs: Any) -> tuple[Tensor, Tensor]:
     _check_shapes(inputs)
-    a, shape = inputs.a, product_shape(inputs.a, inputs.b, inputs.offsets, inputs.ends)
+    a, shape = inputs.a, product_shape(inputs.a, inputs.b, _boundaries(inputs), inputs.ends)
     out = a.new_empty(activated_shape(shape, inputs.activation), dtype=inputs.out_dtype or torch.int32)
     return out, a.new_empty(shape, dtype=_wide(a.dtype, out.dtype)) if inputs.keep else out.new_empty(0)
 
@@ -210,8 +233,8 @@ def _(inputs: Any) -> tuple[Tensor, Tensor]:
 @product.flops
 def _(inputs: Any) -> int:
     """As if the groups owned the whole of a ragged axis."""
-    shape = product_shape(inputs.a, inputs.b, inputs.offsets, inputs.ends)
-    return 2 * inputs.a.shape[-1] * prod(shape if inputs.offsets is None else shape[-2:])
+    shape = product_shape(inputs.a, inputs.b, _boundaries(inputs), inputs.ends)
+    return 2 * inputs.a.shape[-1] * prod(shape if _boundaries(inputs) is None else shape[-2:])
 
 
 def require_gradient_type(dtype: torch.dtype) -> None:
@@ -250,15 +273,13 @@ def _differentiate(ctx: Any, saved: Any, grad: Tensor, wanted: Any) -> dict[str,
         inputs = inputs._replace(precision=None)
     if conjugate := inputs.conjugate:
         inputs = inputs._replace(conjugate=None, **{conjugate: getattr(inputs, conjugate).conj()})
-    grad = _in_triangle(grad, inputs.triangle)
     of_extras: dict[str, Tensor] = {}
     if inputs.activation is not None:
         z = product(*_before_activation(inputs))[0] if z is None else z
         grad = grad if inputs.activation in SELECTING else roomy(grad)
-        layout = layout_for(inputs.a, inputs.b, inputs.offsets, inputs.ends, inputs.activation)
+        layout = _activation_layout(inputs)
         extras = inputs[_EXTRAS], inputs.numbers
         grad, of_extras = activation_gradients(layout, z, grad, inputs.activation, *extras, wanted)
-        grad = _in_triangle(grad, inputs.triangle)
     names = {name for name, needed in zip(wanted._fields, wanted, strict=True) if needed}
     gradients = _linear_gradients(inputs, grad, names, ctx.addend_shapes) | of_extras
     if conjugate in gradients:
@@ -273,7 +294,8 @@ def _linear_gradients(
     """From the gradient of the activation's input."""
     a = inputs.a.unsqueeze(0) if inputs.a.ndim == 1 else inputs.a
     b = inputs.b.unsqueeze(1) if inputs.b.ndim == 1 else inputs.b
-    layout, wide = EpilogueLayout(a, b, inputs.offsets, inputs.ends), _wide(a.dtype, grad.dtype)
+    layout = partial_layout(inputs) or EpilogueLayout(a, b, inputs.offsets, inputs.ends)
+    wide = _wide(a.dtype, grad.dtype)
     gradients = {}
     for name in (name for name in ADDENDS if name in wanted):
         if operands.ROW[name].axes == "mn":
@@ -283,7 +305,7 @@ def _linear_gradients(
         gradients[name] = _times_beta(inputs, summed, wide) if operands.ROW[name].takes_beta else summed
     if "beta_array" in wanted:
         shares = layout.owned_part(_widened(grad, wide) * _widened(inputs.c, wide).conj())
-        gradients["beta_array"] = _in_triangle(shares, inputs.triangle).sum().reshape(inputs.beta_array.shape)
+        gradients["beta_array"] = shares.sum().reshape(inputs.beta_array.shape)
     grad = reshaped(grad, layout.shape)
 
     scales = {name: getattr(inputs, name) for name in FACTORS if getattr(inputs, name) is not None}
@@ -299,10 +321,9 @@ def _linear_gradients(
             gradients[name] = layout.collect(terms, scales[name].shape, _AXES[name])
 
     if wanted & {"a", "b"}:
-        plain, grad = (
-            plain._replace(scale=_conjugate(inputs.scale), triangle=None),
-            _scaled(grad, list(factors.values())),
-        )
+        plain, grad = plain._replace(scale=_conjugate(inputs.scale)), _scaled(grad, list(factors.values()))
+        if inputs.triangle:
+            plain, grad = plain._replace(triangle=None), layout.owned_part(grad)
         if a.dtype == torch.float16 != grad.dtype:
             if torch.is_grad_enabled():  # A second derivative would be out of range in its turn.
                 a, b = a.float(), b.float()
@@ -311,11 +332,11 @@ def _linear_gradients(
                 plain = plain._replace(alpha=scale)
         grad = grad.to(a.dtype)
         if "a" in wanted:
-            gradients["a"] = reshaped(_operand_gradient(plain, grad, b.mH, a), inputs.a.shape)
+            gradients["a"] = reshaped(_operand_gradient(plain, grad, b.mH, a, "a"), inputs.a.shape)
         if "b" in wanted:
             if plain.batch_invariant:  # This sums over the rows, so it may as well take the fastest route.
                 plain = plain._replace(batch_invariant=False)
-            gradients["b"] = reshaped(_operand_gradient(plain, a.mH, grad, b), inputs.b.shape)
+            gradients["b"] = reshaped(_operand_gradient(plain, a.mH, grad, b, "b"), inputs.b.shape)
     return gradients
 
 
@@ -340,8 +361,11 @@ def _scaled(tensor: Tensor, factors: list[Tensor]) -> Tensor:
     return tensor
 
 
-def _operand_gradient(plain: Any, left: Tensor, right: Tensor, operand: Tensor) -> Tensor:
+def _operand_gradient(plain: Any, left: Tensor, right: Tensor, operand: Tensor, name: str) -> Tensor:
     """left @ right, summed over the axes along which the operand was broadcast, in its memory order."""
+    if plain.sized:
+        sizes = sizes_for_gradient(name, plain)
+        return product(*plain._replace(a=left, b=right, offsets=sizes, out_dtype=operand.dtype))[0]
     if plain.offsets is None and operand.ndim == 2 and left.ndim > 2:  # the batch joins the summed axis
         depth = prod(right.shape[:-1])
         left, right = (

@@ -18,10 +18,19 @@ from planner.arrays.operations import promoted
 from planner.autograd.activations import NO_EXTRAS, split_extras
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.glue import as_tensor, autocast, call, needs_gradient, snapshot
+from planner.autograd.partial_results import computed
 from planner.autograd.product_operator import encode_backend, product, require_gradient_type
 from planner.autograd.quantized import taking_quantized
 from planner.backends.ozaki.options import Ozaki
-from planner.checking.calls import Arguments, Options, flattened, members_of, refuse_quantized, require_side
+from planner.checking.calls import (
+    BY_SIZES,
+    Arguments,
+    Options,
+    flattened,
+    members_of,
+    refuse_quantized,
+    require_side,
+)
 from planner.checking.validation import check_options
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError, PlannerError, UnsupportedError
@@ -53,6 +62,8 @@ def _run_plain(arguments: tuple[Any, ...], options: tuple[Any, ...]) -> Any:
     if out is not None or type(beta) is not float or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return None
     if (options[0] and (offsets is None) == (ends is None)) or EXTRAS[0] in terms:
+        return None
+    if options[0] == BY_SIZES and a.ndim == 2:
         return None
     scale, arrays, differentiable = 1.0, [], a.requires_grad or b.requires_grad
     for name in TERMS:
@@ -100,7 +111,15 @@ def _settings(options: Options, a_dtype: torch.dtype, out: Any, differentiable: 
     is_default = dtype == torch.int32 and out is None and options.out_dtype is None
     keep = differentiable and activation not in SELECTING
     route = options.precision, encode_backend(options.backend), bool(options.batch_invariant)
-    return activation, None if is_default else dtype, *route, options.triangle, options.conjugate, keep
+    return (
+        activation,
+        None if is_default else dtype,
+        *route,
+        options.triangle,
+        options.conjugate,
+        options.grouped == BY_SIZES,
+        keep,
+    )
 
 
 def _run(arguments: Arguments, options: Options) -> Any:
@@ -121,18 +140,16 @@ def _run(arguments: Arguments, options: Options) -> Any:
         _check_members(members)
     results = [_run_one(member, options) for member in members]
     # Only now, when every member has passed its checks and read its operands.
-    results = [
-        r if m.out is None else _written(m.out, r, options.triangle)
-        for m, r in zip(members, results, strict=True)
-    ]
+    results = [r if m.out is None else _written(m, options, r) for m, r in zip(members, results, strict=True)]
     return results if is_list else results[0]
 
 
-def _written(out: Tensor, result: Tensor, triangle: str | None) -> Tensor:
-    if triangle:
-        ones = torch.ones_like(result, dtype=torch.bool)
-        result = torch.where(ones.tril() if triangle == "lower" else ones.triu(), result, out)
-    return out.copy_(result)
+def _written(arguments: Arguments, options: Options, result: Tensor) -> Tensor:
+    if options.triangle or options.grouped == BY_SIZES:
+        result = torch.where(
+            computed(result, options.triangle, as_tensor(arguments.offsets)), result, arguments.out
+        )
+    return arguments.out.copy_(result)
 
 
 def _unpinned(backend: Any) -> Any:
@@ -187,6 +204,8 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
         raise InvalidProblemError(
             f"give offsets (G + 1 boundaries) or ends (G running totals); {given} given"
         )
+    if options.grouped == BY_SIZES and len(getattr(a, "shape", ())) == 2:
+        offsets, ends, options = None, _ends_of(as_tensor(offsets)), options._replace(grouped=True)
     scales = {name: _scale(name, {**terms, "beta": beta}.get(name)) for name in SCALES}
     numbers = {name: 1.0 if isinstance(scales[name], Tensor) else scales[name] for name in SCALES}
     extras, extra_numbers = split_extras(terms)
@@ -223,6 +242,12 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
         return [_any_product(*arrays, ends is not None, scale, numbers["beta"], *settings)[0]]
 
     return call(compute, tensors, out, partial(_axes, tensors, out, options))[0]
+
+
+def _ends_of(sizes: Any) -> Tensor:
+    if sizes.ndim != 1 or sizes.dtype not in (torch.int32, torch.int64):
+        raise InvalidProblemError("sizes must be int32 or int64, and with a 2-D a of shape (G,)")
+    return sizes.cumsum(0)
 
 
 def _axes(tensors: dict[str, Any], out: Any, options: Options) -> dict[str, str]:

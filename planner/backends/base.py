@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -14,6 +14,7 @@ from dsl_kernels.operands import ARRAYS_OF, SLOTS
 from dsl_kernels.quantized.formats import CODES, POWER_OF_TWO
 from planner.model.devices import Device
 from planner.model.integers import round_up
+from planner.model.layouts import Layout
 from planner.model.problem import Form, Operand, Problem
 
 if TYPE_CHECKING:
@@ -137,8 +138,9 @@ class Candidate:
     @property
     def scratch(self) -> int:
         """The backend's workspace and, after it, the boundaries that the plan sends from the host."""
-        if self.uploads_offsets:
-            return round_up(self.workspace, WORKSPACE_ALIGNMENT) + 4 * (self.problem.groups + 1)
+        if self.uploads_offsets and (offsets := self.problem.offsets):
+            entries = self.problem.groups * offsets.sizes or self.problem.groups + 1
+            return round_up(self.workspace, WORKSPACE_ALIGNMENT) + 4 * entries
         return self.workspace
 
     @property
@@ -207,6 +209,18 @@ def innermost_batch(problem: Problem) -> Problem:
         return Operand(operand.dtype, operand.strides[-3:], gcd(operand.alignment, *steps))
 
     return problem.mapped(inner, batch=problem.batch[-1:])
+
+
+def sized_groups(problem: Problem, address: int) -> Iterator[tuple[int, int, int, int, int]]:
+    """From sizes on the host: the number, first row, m, n and k of each group that has a result."""
+    assert problem.offsets
+    table, first = Layout.of("int32", (problem.groups, problem.offsets.sizes)).view(address), 0
+    for group, (m, *others) in enumerate(table.tolist()):
+        n, k = others or (problem.n, problem.k)
+        if m and n:
+            yield group, first, m, n, min(k, problem.k)
+        if problem.form is Form.RAGGED_ROWS:
+            first += problem.m // problem.groups if problem.offsets.is_padded else m
 
 
 def over_members(members: Sequence[Runner]) -> Runner:

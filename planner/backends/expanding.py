@@ -113,7 +113,7 @@ class ExpandFirst:
 
     def _copies(self, problem: Problem) -> dict[str, Expansion]:
         offsets = problem.offsets
-        is_on_device = offsets and not (offsets.on_host and self.reads_offsets_on_host)
+        is_on_device = offsets and not (offsets.sizes or (offsets.on_host and self.reads_offsets_on_host))
         return {
             name: replace(copy, offsets=offsets) if is_on_device and copy.copy.batch_stride else copy
             for name, copy in _expanded(problem)[1].items()

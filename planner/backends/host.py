@@ -21,6 +21,7 @@ from planner.backends.base import (
     Runner,
     native_guarantee,
     over_members,
+    sized_groups,
     with_expansion,
 )
 from planner.model.devices import Device
@@ -305,7 +306,12 @@ def runner(problem: Problem, multiply: Multiply | None = None) -> Runner:
         views = _views(problem, addresses)
         numbers = {name: address_as_number(addresses[SLOT[name]]) for name in extras}
         parts: Iterator[_Views] = iter([views])
-        if problem.form is not Form.DENSE:
+        if problem.offsets and problem.offsets.sizes:
+            parts = (
+                _cut(views, [group], m=slice(first, first + m), n=slice(n), k=slice(k))
+                for group, first, m, n, k in sized_groups(problem, offsets)
+            )
+        elif problem.form is not Form.DENSE:
             parts = _groups(problem, views, Layout.of("int32", (problem.groups + 1,)).view(offsets))
         if multiply:
             parts = (_cut(part, at) for part in parts for at in np.ndindex(part["out"].shape[:-2]))

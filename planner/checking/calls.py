@@ -28,11 +28,13 @@ from dsl_kernels.quantized.formats import Format
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
 from planner.arrays.coded import Coded
+from planner.arrays.modes import is_compiling
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.layouts import Layout, Spec, turned
 from planner.model.problem import MAX_GROUPS
 
 FORMATS = "formats"  # It is the first term, so that reading an unpacked call as a plain one fails at once.
+BY_SIZES: Final = "sizes"  # As `Options.grouped`: `Arguments.offsets` holds the sizes of the groups.
 # As the caller writes them.
 NAMES: Final = tuple(f"extras[{EXTRAS.index(name)}]" if name in EXTRAS else name for name in ROW)
 
@@ -93,7 +95,7 @@ class Arguments(NamedTuple):
 class Options(NamedTuple):
     """What a plan fixes besides its arrays."""
 
-    grouped: bool = False
+    grouped: Any = False
     activation: Any = None
     out_dtype: Any = None
     precision: Any = None
@@ -101,6 +103,11 @@ class Options(NamedTuple):
     batch_invariant: Any = False
     triangle: Any = None
     conjugate: Any = None
+
+    @property
+    def writes_in_part(self) -> bool:
+        """Whether some elements of `out` keep their values, and are zero in a new result."""
+        return bool(self.triangle) or self.grouped == BY_SIZES
 
 
 class Scalars(NamedTuple):
@@ -292,6 +299,17 @@ def _is_writable(array: Any) -> bool:
     return isinstance(array, Spec) or arrays.library_of(array).is_writable(array)
 
 
+def sizes_as_offsets(a: Any, offsets: Any, ends: Any, sizes: Any) -> Any:
+    """What `Arguments.offsets` holds in a call that was given sizes."""
+    if offsets is not None or ends is not None:
+        raise InvalidProblemError("sizes was given with offsets or ends; give only one of the three")
+    if is_sequence(a):
+        raise InvalidProblemError("a is a list, whose entries have sizes of their own; leave out sizes")
+    if isinstance(sizes, (list, tuple, range)) and not is_compiling():
+        return boundaries_array(BY_SIZES, sizes, "int64")
+    return sizes
+
+
 def boundaries_array(name: str, values: Any, dtype: str) -> np.ndarray:
     check_groups(len(values) - (name == "offsets"))
     try:
@@ -299,7 +317,8 @@ def boundaries_array(name: str, values: Any, dtype: str) -> np.ndarray:
     except (TypeError, ValueError):
         array = np.empty(0, object)
     if array.dtype.kind not in "iu":
-        raise InvalidProblemError(f"{name} holds values that are not integers; give a flat list of integers")
+        kind = "list of integers, or of triples" if name == BY_SIZES else "flat list of integers"
+        raise InvalidProblemError(f"{name} holds values that are not integers; give a {kind}")
     narrowed = array.astype(dtype)
     return narrowed if np.array_equal(narrowed, array) else array
 
@@ -379,7 +398,8 @@ def describe(arguments: Arguments, options: Options, allow_specs: bool = False) 
                 f"give offsets (G + 1 boundaries) or ends (G running totals); {given} given"
             )
         name = "ends" if ends else "offsets"
-        offsets, offsets_device = describer.locate(name, getattr(arguments, name))
+        name, given = BY_SIZES if options.grouped == BY_SIZES else name, getattr(arguments, name)
+        offsets, offsets_device = describer.locate(name, given)
         if offsets_device not in (None, HOST_INDEX):
             describer.require_device(name, offsets_device)
     elif not options.grouped and (ends or arguments.offsets is not None):

@@ -35,7 +35,7 @@ def check_limit(what: str, size: int, limit: int) -> None:
         raise UnsupportedError(f"{what} is {size}, past the limit of {limit}; split the call")
 
 
-def _check_depth(a: Layout, b: Layout, a_depth: int, b_depth: int, names: Sequence[str] = OPERANDS) -> None:
+def check_depth(a: Layout, b: Layout, a_depth: int, b_depth: int, names: Sequence[str] = OPERANDS) -> None:
     if a_depth != b_depth:
         raise InvalidProblemError(
             f"{names[A]} has shape {a.shape} and {names[B]} {b.shape}; the summed axes, of {a_depth} and "
@@ -49,7 +49,7 @@ def dense_sizes(a: Layout, b: Layout, names: Sequence[str]) -> Sizes:
             raise InvalidProblemError(f"{name} has shape (); it needs at least one axis")
     m, k = (1, *a.shape)[-2:]
     depth, n = b.shape[-2:] if len(b.shape) > 1 else (*b.shape, 1)
-    _check_depth(a, b, k, depth, names)
+    check_depth(a, b, k, depth, names)
     stack = a.shape[:-2] or b.shape[:-2]
     if a.shape[:-2] and b.shape[:-2]:
         try:
@@ -75,7 +75,7 @@ def grouped_sizes(a: Layout, b: Layout, call: Call) -> Sizes:
     (m, k), (depth, n) = a.shape[-2:], b.shape[-2:]
     if index := call.layouts[SLOT["index"]]:
         m, k = (m, *index.shape) if form is Form.RAGGED_SUM else (*index.shape, k)
-    _check_depth(a, b, k, depth)
+    check_depth(a, b, k, depth)
 
     offsets, name = call.offsets, "ends" if call.ends else "offsets"
     assert offsets is not None

@@ -15,8 +15,9 @@ from dsl_kernels.operands import BETA, EXTRAS, OPERANDS, OUT, SLOTS, A, B, C
 from planner.checking import shapes
 from planner.checking.aliasing import updates_in_place
 from planner.checking.batching import simplify
-from planner.checking.calls import NAMES, Call, Options, Scalars
+from planner.checking.calls import BY_SIZES, NAMES, Call, Options, Scalars
 from planner.checking.element_types import beside_quantized, require_fp8, result_dtype
+from planner.checking.sizes import sizes_of, with_sizes
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.layouts import Layout, dtype_name
 from planner.model.problem import Offsets, Operand, Problem, list_of
@@ -45,7 +46,8 @@ def check(call: Call, options: Options) -> Checked:
             x._replace(shape=f.elements(x.shape)) if f else x
             for x, f in zip((a, b), call.formats, strict=True)
         )
-    sizes = shapes.grouped_sizes(a, b, call) if options.grouped else shapes.dense_sizes(a, b, OPERANDS)
+    of_groups = sizes_of if options.grouped == BY_SIZES else shapes.grouped_sizes
+    sizes = of_groups(a, b, call) if options.grouped else shapes.dense_sizes(a, b, OPERANDS)
     problem, out = _problem(call.layouts, NAMES, call.scalars[0], sizes, options, call.formats)
     problem = _structured(_guarded(problem, _names_type(call, options)), call, sizes, options)
     extent = 0
@@ -54,6 +56,7 @@ def check(call: Call, options: Options) -> Checked:
         if not call.offsets_on_host:
             offsets = Offsets(call.offsets.dtype, call.ends, False)
         problem = replace(problem, batch=(1,), groups=sizes.stack[0], offsets=offsets)
+        problem = with_sizes(problem, call.offsets) if options.grouped == BY_SIZES else problem
         extent = problem.ragged_extent
     needs_backend = not out.is_empty and problem.groups > 0
     problem = simplify(problem) if needs_backend else _tiny(problem)

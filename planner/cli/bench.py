@@ -23,6 +23,7 @@ from planner.bench import (
     overhead,
     ozaki,
     programs,
+    sizes,
     symmetric,
 )
 from planner.bench.cases import Model, Settings, Suite
@@ -49,6 +50,7 @@ SUITES = {
     "decode": grouped.DECODE,
     "groups": grouped.MANY_GROUPS,
     "list": grouped.LIST,
+    "sizes": sizes.SIZES,
     "ozaki": ozaki.OZAKI,
     "symmetric": symmetric.SYMMETRIC,
     "layer": layer.LAYER,

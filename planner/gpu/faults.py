@@ -22,6 +22,7 @@ class Kind(Enum):
     """At most eight: each has a byte of the word."""
 
     BOUNDARIES = "group boundaries (offsets or ends) that decrease or lie outside 0..T"
+    SIZES = "group sizes that are negative or do not fit the arrays"
     INDICES = 'embedding indices outside the table, which out_of_range="skip" would allow'
     BAG_OFFSETS = "bag offsets that do not start at 0, decrease or lie outside the indices"
     SEQUENCES = "jagged offsets that decrease, or whose sequences do not fit the call's arrays"

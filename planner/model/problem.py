@@ -42,6 +42,7 @@ class Form(Enum):
     RAGGED_SUM = "ragged sum"
     RAGGED_COLUMNS = "ragged columns"
     LIST = "list"
+    PADDED = "padded"  # Stacks of matrices, of each of which `sizes` names a corner.
 
     __hash__ = object.__hash__  # An enum's own is written in Python.
 
@@ -104,11 +105,15 @@ class Offsets:
     """Contiguous group boundaries: G running totals if `ends`, else G + 1 boundaries.
 
     Those that the caller holds on the host are checked by the plan and become G + 1 int32 values.
+    With `sizes` it is that many numbers for each group instead: its rows, or its m, n and k.
     """
 
     dtype: str
     ends: bool
     on_host: bool
+    sizes: int = 0
+    is_padded: bool = False  # of ragged rows: each group starts its own equal share of them
+    depth: int = 0  # of the padded form: the most that a k may be, even where a zero alpha leaves no terms
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,9 +163,17 @@ class Problem:
         return self.symmetric and len(self.conjugated) == 1
 
     @property
+    def is_padded(self) -> bool:
+        return self.form is Form.PADDED or bool(self.offsets and self.offsets.is_padded)
+
+    @property
     def structure(self) -> list[str]:
         """In words."""
         words = [f"{self.triangle} triangle"] * bool(self.triangle)
+        if self.offsets and self.offsets.sizes:
+            words.append(
+                "sizes" + " of m, n and k" * (self.offsets.sizes > 1) + " in padding" * self.offsets.is_padded
+            )
         words += [f"{name} conjugated" for name in self.conjugated]
         return words + ["Hermitian" if self.is_hermitian else "symmetric"] * self.symmetric
 
@@ -279,12 +292,13 @@ class Problem:
         """Real operations, were every row, column or term of a ragged axis owned by a group."""
         if self.form is Form.LIST:
             return sum(member.flops for member in self.members)
-        return (8 if self.a.dtype in COMPLEX else 2) * self.batch_count * self.m * self.n * self.k
+        count = self.groups if self.form is Form.PADDED else self.batch_count
+        return (8 if self.a.dtype in COMPLEX else 2) * count * self.m * self.n * self.k
 
     @property
     def ragged_extent(self) -> int:
-        """T, of a form that has one."""
-        return getattr(self, RAGGED_AXES[self.form])
+        """T, of a form that has one, or else M."""
+        return getattr(self, RAGGED_AXES.get(self.form, "m"))
 
     @property
     def gathered_rows(self) -> tuple[int, int, Operand]:
@@ -294,7 +308,7 @@ class Problem:
         return self.m, self.k, self.a
 
     def with_ragged_extent(self, extent: int) -> Problem:
-        change: dict[str, Any] = {RAGGED_AXES[self.form]: extent}
+        change: dict[str, Any] = {RAGGED_AXES.get(self.form, "m"): extent}
         return replace(self, **change)
 
     def shape_of(self, name: str) -> tuple[int, ...]:

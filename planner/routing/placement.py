@@ -177,7 +177,7 @@ def _winner(
     tuned = tuned_for(problem, device, backend)
     if problem.form is Form.LIST:
         at_edge = buckets.evened(problem)
-    elif problem.triangle or problem.symmetric:  # More rows would change its shape.
+    elif problem.triangle or problem.symmetric or problem.is_padded:  # More rows would change its shape.
         at_edge = problem
     else:
         extent = getattr(problem, buckets.axis_of(problem.form))

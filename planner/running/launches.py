@@ -15,8 +15,9 @@ from planner import arrays
 from planner.arrays import HOST_INDEX, Library
 from planner.backends.base import WORKSPACE_ALIGNMENT, Candidate
 from planner.checking import aliasing
-from planner.checking.calls import Arguments, Options, place, values_of
+from planner.checking.calls import BY_SIZES, Arguments, Options, place, values_of
 from planner.checking.shapes import boundaries
+from planner.checking.sizes import checked_values
 from planner.checking.validation import Checked
 from planner.gpu import driver, faults, staging
 from planner.model.errors import InvalidProblemError
@@ -95,8 +96,9 @@ class Launch:
         self._allocated = [
             (slot, layout) for slot, layout in enumerate(checked.layouts) if layout and not call.layouts[slot]
         ]
-        has_blanks = checked.problem.triangle and self._allocated
+        has_blanks = options.writes_in_part and self._allocated
         self._zeroed_bytes = self._allocated[0][1].span[1] if has_blanks else 0
+        self._is_sized = options.grouped == BY_SIZES
         self._last_aliasing: tuple[Sequence[int], set[int]] = ((), set())
 
         self.near_out = () if call.is_list or self._allocated else distances_that_overlap(self._layouts)
@@ -181,18 +183,19 @@ class Launch:
         (candidate, runner, summary), scratch = self._find_scratch(workspace, addresses, stream, held)
         if self._prepared and hasattr(runner, "with_prepared"):
             runner = runner.with_prepared(*self._prepared)
+        if self._zeroed_bytes and self._index == HOST_INDEX:
+            ctypes.memset(addresses[OUT], 0, self._zeroed_bytes)
+        elif self._zeroed_bytes:
+            driver.zero(addresses[OUT], self._zeroed_bytes, stream)
         if not checked.needs_backend:
             self.record.last = self.way.summary
-            if checked.call.offsets is not None and not checked.layouts[OUT].is_empty:  # type: ignore[union-attr]
+            has_boundaries = checked.call.offsets is not None and not self._is_sized
+            if has_boundaries and not checked.layouts[OUT].is_empty:  # type: ignore[union-attr]
                 with self._library.on_stream(self._index, stream):
                     values[OUT][...] = 0  # there are no groups to own anything
             return
 
         self._copy_awkward_inputs(values, addresses, stream, held)
-        if self._zeroed_bytes and self._index == HOST_INDEX:
-            ctypes.memset(addresses[OUT], 0, self._zeroed_bytes)
-        elif self._zeroed_bytes:
-            driver.zero(addresses[OUT], self._zeroed_bytes, stream)
         if checked.call.offsets_on_host and bounds is not None:
             if candidate.uploads_offsets:
                 addresses[-1] = scratch + _aligned(candidate.workspace)
@@ -220,11 +223,17 @@ class Launch:
             return None
         library = arrays.library_of(offsets)
         if call.offsets_on_host:
-            return boundaries(library.to_numpy(offsets), call.ends, self.checked.ragged_extent)
+            return self._valid(library.to_numpy(offsets))
         if faults.checks_requested() and not driver.is_capturing(stream):
             with library.on_stream(self._index, stream):
-                boundaries(library.to_numpy(offsets), call.ends, self.checked.ragged_extent)
+                self._valid(library.to_numpy(offsets))
         return None
+
+    def _valid(self, values: np.ndarray) -> np.ndarray:
+        checked = self.checked
+        if self._is_sized:
+            return checked_values(values, checked.problem, checked.layouts[OUT])  # type: ignore[arg-type]
+        return boundaries(values, checked.call.ends, checked.ragged_extent)
 
     def _copy_awkward_inputs(
         self, values: Sequence[Any], addresses: list[int], stream: int, held: list[Any]

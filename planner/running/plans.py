@@ -11,7 +11,7 @@ from planner.arrays import NUMPY, modes
 from planner.arrays.modes import torch_is_watching
 from planner.backends.base import Candidate, Guarantee
 from planner.checking import calls
-from planner.checking.calls import Arguments, Options
+from planner.checking.calls import BY_SIZES, Arguments, Options
 from planner.checking.validation import Checked, check
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError
@@ -74,10 +74,19 @@ def _numbers_in(value: Any) -> Any:
 class Plan:
     """Made by `planner.plan` and `planner.plan_grouped`. Immutable, and safe to share between threads."""
 
-    __slots__ = ("__weakref__", "_basis", "_candidate", "_dispatcher", "_shortcut", "_tries_left")
+    __slots__ = (
+        "__weakref__",
+        "_basis",
+        "_candidate",
+        "_dispatcher",
+        "_shortcut",
+        "_takes_sizes",
+        "_tries_left",
+    )
 
     def __init__(self, basis: Basis, candidate: Candidate) -> None:
         self._basis, self._candidate = basis, candidate
+        self._takes_sizes = basis.options.grouped == BY_SIZES
         self._shortcut: Shortcut | None = None
         self._tries_left = _TRIES_AT_A_SHORTCUT
         offsets = basis.checked.call.offsets
@@ -96,6 +105,7 @@ class Plan:
         offsets: Any = None,
         *,
         ends: Any = None,
+        sizes: Any = None,
         c: Any = None,
         bias: Any = None,
         alpha: Any = None,
@@ -108,13 +118,13 @@ class Plan:
     ) -> Any:
         """Run on arrays like the planned ones. Scalars left out keep their planned values."""
         is_plain = offsets is ends is c is bias is alpha is beta is row_scale is extras is workspace is None
-        if is_plain and (shortcut := self._shortcut) and shortcut(a, b, out, stream):
+        if is_plain and (shortcut := self._shortcut) and sizes is None and shortcut(a, b, out, stream):
             return out
-        arguments = self._arguments(a, b, offsets, ends, c, bias, alpha, beta, row_scale, out, extras)
+        arguments = self._arguments(a, b, offsets, ends, c, bias, alpha, beta, row_scale, out, extras, sizes)
         if torch_is_watching(False):
             return modes.uncompiled(self._run_watched, arguments, workspace, stream)
         result = self._dispatcher.run(arguments, workspace, stream)
-        if is_plain and self._tries_left and out is not None:
+        if is_plain and self._tries_left and out is not None and sizes is None:
             self._shortcut = self._dispatcher.shortcut(arguments)
             self._tries_left = 0 if self._shortcut else self._tries_left - 1
         return result
@@ -150,7 +160,17 @@ class Plan:
         row_scale: Any = None,
         out: Any = None,
         extras: Any = None,
+        sizes: Any = None,
     ) -> tuple[Any, ...]:
+        if (sizes is None) is self._takes_sizes:
+            state = (
+                "is missing; the plan needs it"
+                if sizes is None
+                else "was given, and the plan was made without"
+            )
+            raise InvalidProblemError(f"sizes {state}")
+        if sizes is not None:
+            offsets = calls.sizes_as_offsets(a, offsets, ends, sizes)
         terms = {"c": c, "bias": bias, "alpha": alpha, "row_scale": row_scale, "beta": beta}
         for name, planned in self._basis.numbers.items():
             if terms.get(name) is None:
@@ -294,10 +314,11 @@ def _require_planned(planned: Checked, given: Checked) -> None:
         name, planned_name = ("ends" if call.ends else "offsets" for call in (now, before))
         if name != planned_name:
             raise InvalidProblemError(f"{name} was given; the plan takes {planned_name}")
+        name = BY_SIZES if planned.problem.offsets and planned.problem.offsets.sizes else name
         _require_same(name, before.offsets, now.offsets._replace(strides=before.offsets.strides))
 
     any_rows = planned.problem.form is given.problem.form is Form.RAGGED_ROWS
-    any_rows &= planned.ragged_extent != given.ragged_extent
+    any_rows &= planned.ragged_extent != given.ragged_extent and not planned.problem.is_padded
     for slot, (old, new) in enumerate(zip(planned.layouts, given.layouts, strict=True)):
         name = now.name(slot)
         if old is None or new is None:

@@ -164,7 +164,9 @@ class Resizer:
     def learn(self, pattern: Pattern, checked: Checked) -> None:
         """A call has passed its checks, and runs directly."""
         (key, rows, _), problem = pattern, checked.problem
-        if problem.form is not Form.RAGGED_COLUMNS and not (problem.zero_alpha or problem.triangle):
+        if problem.form is not Form.RAGGED_COLUMNS and not (
+            problem.zero_alpha or problem.triangle or problem.is_padded
+        ):
             extent = getattr(problem, buckets.axis_of(problem.form))
             edge_of = buckets.fine_edge if placement.has_tuning() else buckets.edge
             known = _Known(checked.call, rows, problem.form, extent // rows, edge_of)

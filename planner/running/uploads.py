@@ -114,7 +114,7 @@ class UploadingLaunch:
                 buffers[B] = buffers[A]
                 continue
             buffers[slot] = self._library.empty((layout.span[1],), "uint8", self._index, stream)
-            is_kept = self._options.triangle and values[slot] is not None  # in part, if it is `out`
+            is_kept = self._options.writes_in_part and values[slot] is not None  # in part, if it is `out`
             if slot % self._on_gpu.call.width != OUT or is_kept:
                 source = values[slot] if self._keeps_strides(slot) else np.ascontiguousarray(values[slot])
                 driver.copy(self._library.address(buffers[slot]), source.ctypes.data, layout.span[1], stream)

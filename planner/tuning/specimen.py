@@ -10,7 +10,7 @@ import numpy as np
 
 from dsl_kernels.elements import COMPLEX, INTEGER_RANGE
 from dsl_kernels.operands import EXTRAS, OPERANDS, OUT, RARE, RESULT_SHAPED, C, number_as_address
-from planner.backends.base import Candidate
+from planner.backends.base import Candidate, sized_groups
 from planner.backends.cutlass.scaled_menu import unscaled
 from planner.gpu import driver
 from planner.gpu.timing import copies_beyond_l2
@@ -102,7 +102,7 @@ class Specimen:
         ]
         if problem.symmetric:
             self._arrays[0]["b"] = self._arrays[0]["a"].transposed()
-        self._bounds = _boundaries(problem)
+        self._bounds = _sizes(problem) if problem.offsets and problem.offsets.sizes else _boundaries(problem)
         self._offsets = 0
         if problem.offsets:
             sent = self._bounds[int(problem.offsets.ends) :].astype(problem.offsets.dtype)
@@ -158,6 +158,14 @@ class Specimen:
     def _samples(self) -> Iterator[tuple[Problem, dict[str, _Array], tuple[int, ...], list[range]]]:
         """Some matrices, each with its rows, result columns and terms."""
         problem = self._problem
+        if problem.offsets and problem.offsets.sizes:
+            groups = list(sized_groups(problem, self._bounds.ctypes.data))
+            for group, first, m, n, k in map(
+                groups.__getitem__, _spread(range(len(groups)), _CHECKED_MATRICES)
+            ):
+                ranges = [range(first, first + m), range(min(n, problem.out_n)), range(k)]
+                yield problem, self._arrays[0], (group,), ranges
+            return
         ragged = {Form.RAGGED_ROWS: 0, Form.RAGGED_COLUMNS: 1, Form.RAGGED_SUM: 2}.get(problem.form)
         places = np.arange(problem.batch_count * problem.groups)
         if ragged in (0, 1):
@@ -199,6 +207,16 @@ def _boundaries(problem: Problem) -> np.ndarray:
     generator = np.random.default_rng(0)
     sizes = generator.multinomial(total, generator.dirichlet(np.full(problem.groups, 2.0)))
     return np.cumsum([0, *sizes], dtype=np.int32)
+
+
+def _sizes(problem: Problem) -> np.ndarray:
+    """Padded groups are about half full."""
+    assert problem.offsets
+    if not problem.is_padded:
+        return np.diff(_boundaries(problem))
+    rows = problem.m if problem.form is Form.PADDED else problem.m // problem.groups
+    most = np.array([rows, problem.n, problem.k][: problem.offsets.sizes])
+    return np.random.default_rng(0).integers(most > 0, most + 1, (problem.groups, len(most)), np.int32)
 
 
 def _spread(places: range, count: int = _CHECKED_LINES) -> np.ndarray:

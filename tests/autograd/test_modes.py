@@ -127,6 +127,7 @@ FLOPS = {
         ["moe", "moe with a callable", "moe with a traced activation"], (2 * 22 * 60, 3 * 2 * 22 * 60)
     ),
     **dict.fromkeys(["einsum", "tensordot", "traced activation", "triangle"], (660, 3 * 660)),
+    "sizes": (3 * 660, 9 * 660),
     "epilogue": (1320, 4 * 1320),  # the scales' gradients need the product again
     "ragged rows": (660, 4 * 660),
     "ragged sum": (528, 3 * 528),

@@ -111,6 +111,18 @@ def test_ragged_sums_write_every_group(block, m, n, k, splits, band, bounds, has
     assert (writes(tiles, block, (len(owns), m, n)) == splits).all()
 
 
+@given(blocks, st.integers(0, 9), extents, bands, st.lists(st.integers(-2, 12), min_size=1), st.booleans())
+def test_sizes_give_each_group_its_rows_and_leave_the_others(block, each, n, band, sizes, is_padded):
+    m = each * len(sizes)
+    tiles = list(model.sized(block, "m", m, n, 7, band, sizes, is_padded))
+    owns = ownership(np.cumsum(np.maximum(sizes, 0)).tolist(), m, False)
+    if is_padded:
+        owns = np.array(
+            [[0 <= row - g * each < min(size, each) for row in range(m)] for g, size in enumerate(sizes)]
+        )
+    assert (writes(tiles, block, (len(sizes), m, n)) == owns.reshape(len(sizes), m, 1)).all()
+
+
 @given(blocks, st.lists(st.tuples(extents, extents, extents), max_size=5), bands)
 def test_lists_cover_every_product(block, sizes, band):
     tiles = list(model.listed(block, sizes, band))

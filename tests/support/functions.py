@@ -141,6 +141,11 @@ CASES = {
         lambda a, b: (a @ b).tril(),
         (A, B),
     ),
+    "sizes": Case(
+        lambda a, b, rows: planner.grouped_matmul(a, b, sizes=rows),
+        lambda a, b, rows: a @ b * (torch.arange(a.shape[1])[:, None] < rows[:, None, None]),
+        ((3, *A), WEIGHTS, "ends"),
+    ),
     "traced activation": Case(
         lambda a, b, scale: planner.matmul(a, b, activation=_TRACED, extras=(scale, 0.5)),
         lambda a, b, scale: _traced_gate(a @ b[:, ::2], a @ b[:, 1::2], scale, 0.5),

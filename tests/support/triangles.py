@@ -55,7 +55,7 @@ class Structured:
         self.check(self.library.read(result), np.zeros_like(self.before), backend)
 
     def check(self, found, before, route):
-        changed = (_bytes(found) != _bytes(before)).any(-1) & ~self.wanted
+        changed = (bytes_of(found) != bytes_of(before)).any(-1) & ~self.wanted
         assert not changed.any(), (
             f"{route}: {changed.sum()} were written, as {np.argwhere(changed)[:9].tolist()}"
         )
@@ -69,5 +69,5 @@ class Structured:
             assert not differs.any(), f"{route}: not symmetric at {np.argwhere(differs)[:9].tolist()}"
 
 
-def _bytes(array):
-    return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape, -1)
+def bytes_of(array):
+    return np.ascontiguousarray(array).view(np.uint8).reshape(*array.shape, array.itemsize)

@@ -11,6 +11,7 @@ from schedulers.fitted import FittedScheduler
 from schedulers.grouped import Boundaries, GroupedScheduler
 from schedulers.listed import ListScheduler
 from schedulers.persistent import PersistentScheduler
+from schedulers.sized import SizedScheduler
 from schedulers.tile import DONE, Block
 from schedulers.triangle import TriangleScheduler
 
@@ -21,6 +22,7 @@ class VisitSpec:
     block: Block
     wide: bool = False
     balance: int = 0
+    sizes: str = ""
 
 
 @cute.jit
@@ -61,4 +63,5 @@ def _scheduler(spec, geometry, table):
     if spec.kind == "list":
         return ListScheduler(spec.block, groups, band, table, 5)
     boundaries = Boundaries(table, spec.wide, Int32(geometry.has_start))
-    return GroupedScheduler(spec.block, spec.kind, m, n, k, groups, splits, band, boundaries, spec.balance)
+    fields = spec.block, spec.kind, m, n, k, groups, splits, band, boundaries, spec.balance
+    return SizedScheduler(*fields, spec.sizes == "padded") if spec.sizes else GroupedScheduler(*fields)

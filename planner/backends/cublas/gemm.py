@@ -17,7 +17,7 @@ from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.errors import UnsupportedError
 from planner.model.layouts import FULL_ALIGNMENT
-from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Problem
+from planner.model.problem import MAX_EXTENT, RAGGED_AXES, Form, Problem
 
 Report = dict[str, Any] | None  # for `last_run`
 # gemm(m, n, k, batch, a, b, product, alpha, beta, stream)
@@ -87,7 +87,7 @@ def _shape_for_lt(problem: Problem, way: Route, device: Device) -> Shape | None:
     """For one 16-bit product in which only the rows vary, along no contiguous axis."""
     if way.dtype not in HALF or problem.batch[-1] != 1 or RAGGED_AXES.get(problem.form, "m") != "m":
         return None
-    if problem.triangle or not (way.a.row_major and way.product.row_major):
+    if problem.triangle or problem.form is Form.PADDED or not (way.a.row_major and way.product.row_major):
         return None
     types = _data_type(way.dtype), _data_type(way.product_dtype)
     leading = way.a.leading, way.b.leading, way.product.leading

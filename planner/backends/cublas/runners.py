@@ -10,7 +10,7 @@ from operator import add
 from typing import Any
 
 from dsl_kernels.operands import IN_EPILOGUE, OPERANDS, OUT, SLOT, A, B, C
-from planner.backends.base import Runner, innermost_batch, over_members, over_outer_batches
+from planner.backends.base import Runner, innermost_batch, over_members, over_outer_batches, sized_groups
 from planner.backends.cublas import gemm
 from planner.backends.cublas.routes import Matrix, Route, is_always_addressable
 from planner.backends.cublas.strips import Part
@@ -38,7 +38,7 @@ class _Product:
         self._writes_result = way.product.scratch is None
         if (c := problem["c"]) and self._writes_result:
             self._copy_c = Kernel(copy_source(c.dtype, c.dtype), device.sm_limit)
-        if not self._writes_result or problem.k == 0 or problem.form is Form.RAGGED_SUM:
+        if not self._writes_result or problem.k == 0 or problem.form in (Form.RAGGED_SUM, Form.PADDED):
             self._epilogue = Kernel(
                 epilogue_source(problem, way.product_dtype), device.sm_limit, problem.must_fit
             )
@@ -171,7 +171,7 @@ def _steps(problem: Problem, name: str) -> tuple[int, int]:
     if operand is None:
         return 0, 0
     axes = matrix_axes(name)
-    ragged = RAGGED_AXES[problem.form]
+    ragged = RAGGED_AXES.get(problem.form, "m")
     stride = operand.strides[1 + axes.index(ragged)] if ragged in axes else 0
     return operand.batch_stride * operand.itemsize, stride * operand.itemsize
 
@@ -205,9 +205,25 @@ def _ragged(problem: Problem, way: Route, device: Device) -> Runner:
     return run
 
 
+def _sized(problem: Problem, way: Route, device: Device) -> Runner:
+    product, steps = _Product(problem, way, device), [_steps(problem, name) for name in OPERANDS]
+
+    def run(*arguments: Any) -> gemm.Report:
+        *addresses, sizes, workspace, alpha, beta, stream = arguments
+        report = None
+        for group, first, m, n, k in sized_groups(problem, sizes):
+            moved = [
+                at + group * step[0] + first * step[1] for at, step in zip(addresses, steps, strict=True)
+            ]
+            report = product(m, n, k, moved, workspace, alpha, beta, stream) or report
+        return report
+
+    return run
+
+
 def build(problem: Problem, routes: Sequence[Route], device: Device) -> Runner:
     if problem.form is Form.LIST:
         return over_members([_dense(*pair, device) for pair in zip(problem.members, routes, strict=True)])
     if problem.form is Form.DENSE:
         return over_outer_batches(problem, _dense(innermost_batch(problem), routes[0], device))
-    return _ragged(problem, routes[0], device)
+    return (_sized if problem.offsets and problem.offsets.sizes else _ragged)(problem, routes[0], device)

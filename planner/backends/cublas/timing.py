@@ -63,7 +63,7 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
     """For a problem with one batch axis."""
     calls, per_byte = problem.groups, 1e6 / device.bandwidth
     sides = [problem.m, problem.n, problem.k]
-    if problem.form is not Form.DENSE:
+    if problem.form not in (Form.DENSE, Form.PADDED):
         axis = (Form.RAGGED_ROWS, Form.RAGGED_COLUMNS, Form.RAGGED_SUM).index(problem.form)
         sides[axis] = ceil_div(sides[axis], calls)
     (short, long), k = sorted(sides[:2]), max(sides[2], 1)

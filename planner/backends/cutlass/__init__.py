@@ -23,7 +23,7 @@ from planner.backends.base import (
     native_guarantee,
     over_outer_batches,
 )
-from planner.backends.cutlass import timing
+from planner.backends.cutlass import padded, timing
 from planner.backends.cutlass.choices import (
     choices,
     has_split_form,
@@ -85,6 +85,12 @@ class CutlassBackend:
     def _weighed(
         self, menu: Callable[[Problem, Device], Iterable[Choice]], problem: Problem, device: Device
     ) -> list[Candidate]:
+        if problem.form is Form.PADDED:
+            found = self._weighed(menu, padded.as_list(problem), device)
+            fitting = (
+                each for each in found if count_tiles(problem, each.detail.choice) <= most_tiles(device)
+            )
+            return [padded.from_list(each, problem) for each in fitting]
         found = self.legal(menu(innermost_batch(problem), device), problem, device)
         if not mirroring.is_needed(problem):
             return found
@@ -111,7 +117,7 @@ class CutlassBackend:
 
     def resize(self, candidate: Candidate, problem: Problem) -> Candidate | None:
         choice, device = candidate.detail.choice, candidate.device
-        if least_splits(problem) > choice.splits:
+        if least_splits(problem) > choice.splits or problem.form is Form.PADDED:
             return None
         if choice.pieces:  # As many as there were, since they decide which tiles are split.
             choice = replace(choice, pieces=candidate.detail.geometry.fit.pieces)
@@ -148,7 +154,11 @@ class CutlassBackend:
 
     def kernels(self, candidate: Candidate) -> list[jit.Kernel]:
         require_dsl()
-        return candidate.detail.kernels(candidate.device.arch)
+        problem, route, arch = candidate.problem, candidate.detail, candidate.device.arch
+        return [
+            *([padded.kernel(problem, route, arch)] if problem.form is Form.PADDED else []),
+            *route.kernels(arch),
+        ]
 
     def build(self, candidate: Candidate) -> Runner:
         if candidate.mirrors:
@@ -157,6 +167,8 @@ class CutlassBackend:
         with driver.relaxed_capture():
             if problem.form is Form.LIST:
                 return ListRunner(problem, route, arch)
+            if problem.form is Form.PADDED:
+                return padded.runner(problem, route, arch)
             return over_outer_batches(problem, Kernels(route, arch).runner())
 
     def resizer(self, candidate: Candidate, steps: Mapping[str, int]) -> Callable[[int], Runner] | None:

@@ -21,7 +21,6 @@ from planner.gpu import driver, staging
 from planner.model.problem import Problem
 
 _MAP_BYTES = 128  # and its alignment
-_ZEROS = 8 * ListRecord.TENSOR_MAPS - 16  # Where in the table an empty operand points: 16 bytes of padding.
 _Extents, _Steps, _Sides = ctypes.c_uint64 * 3, ctypes.c_uint64 * 2, ctypes.c_uint32 * 3
 
 
@@ -72,17 +71,20 @@ class ListRunner:
     def with_rows(self, rows: Sequence[int], *arguments: Any) -> None:
         """The kernel takes each member's rows from the table, and any grid serves any number of tiles."""
         *addresses, _offsets, workspace, alphas, betas, stream = arguments
-        call = (rows, addresses, alphas, betas, workspace + _ZEROS if self._empty_sums else 0)
+        staging.send(self.table(rows, addresses, alphas, betas, workspace), workspace, stream)
+        # The kernel's own tensor maps go unused, but are built, so they get a valid address.
+        unused, counter = Addresses(workspace, workspace, workspace), workspace + self._counter
+        self._multiply(*unused, workspace, counter, 1.0, 1.0, stream)
+
+    def table(self, rows: Sequence[int], addresses: Any, alphas: Any, betas: Any, workspace: int) -> bytes:
+        """What the workspace must hold."""
+        call = (rows, addresses, alphas, betas, workspace + ListRecord.ZEROS_AT if self._empty_sums else 0)
         with self._lock:
             if call != self._packed_for:
                 self._packed_for = ()
                 self._table = self._pack(*call)
                 self._packed_for = call
-            table = self._table
-        staging.send(table, workspace, stream)
-        # The kernel's own tensor maps go unused, but are built, so they get a valid address.
-        unused, counter = Addresses(workspace, workspace, workspace), workspace + self._counter
-        self._multiply(*unused, workspace, counter, 1.0, 1.0, stream)
+            return self._table
 
     def _pack(
         self,

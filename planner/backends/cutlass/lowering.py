@@ -114,6 +114,8 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     if triangle or problem.a.dtype in COMPLEX:
         symmetric = problem.symmetric and problem.a.dtype in COMPLEX
         kind = replace(kind, triangle=triangle, conjugated=problem.conjugated, symmetric=symmetric)
+    if problem.offsets and problem.offsets.sizes:
+        kind = replace(kind, sizes="padded" if problem.offsets.is_padded else "packed")
     if family.loads_terms and epilogue.terms and not members:
         kind = replace(kind, lined_up=lined_up(problem, epilogue, out))
 
@@ -121,7 +123,7 @@ def _oriented(problem: Problem, family: Family, swapped: bool) -> tuple[GemmSpec
     terms = {name: strides_of(problem[name], swapped) for name in names}
     strides = OperandStrides(a[0].strides, b[0].strides, outs[0].strides, **terms)
     batches = len(members) or problem.batch_count * problem.groups
-    has_start = int(problem.offsets is not None and not problem.offsets.ends)
+    has_start = int(problem.offsets is not None and not (problem.offsets.ends or problem.offsets.sizes))
     _, m, n = outs[0].shape
     return kind, Geometry(m, n, problem.k, batches, 0, strides, has_start=has_start), [a, b]
 

@@ -19,7 +19,8 @@ class Kernels:
 
     def __init__(self, route: Route, arch: str) -> None:
         self._route = route
-        self._geometry = route.geometry._replace(faults=faults.address_here(faults.Kind.BOUNDARIES))
+        kind = faults.Kind.SIZES if route.spec.sizes else faults.Kind.BOUNDARIES
+        self._geometry = route.geometry._replace(faults=faults.address_here(kind))
         self._multiply = route.choice.family.launcher(route.spec, jit.load(gemm.kernel(route.spec, arch)))
         if route.scales:
             self._multiply = partial(self._multiply, jit.constant(route.scales))

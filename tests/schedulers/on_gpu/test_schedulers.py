@@ -16,7 +16,7 @@ LARGEST = 2**31 - 1
 RAGGED = {"m": {}, "n": {"balance": 16}, "k": {"wide": True}}
 
 
-def check(expected, kind, sizes, table=None, clusters=7, block=BLOCK, **geometry):
+def check(expected, kind, sizes, table=None, clusters=7, block=BLOCK, given="", **geometry):
     from tests.support.visits import VisitSpec
 
     expected = np.array(list(expected), np.int32).reshape(-1, 8)
@@ -24,7 +24,7 @@ def check(expected, kind, sizes, table=None, clusters=7, block=BLOCK, **geometry
     visits = arena.empty(expected.shape, np.int32)
     if table is not None:
         table = arena.put(table)
-    spec = VisitSpec(kind, block, **RAGGED.get(kind, {}))
+    spec = VisitSpec(kind, block, sizes=given, **RAGGED.get(kind, {}))
     launch = jit.load(jit.Kernel("tests.support.visits:launch", spec, arena.arch))
     geometry = Geometry(*sizes, clusters, **geometry)
     arena.run(launch, jit.constant(geometry), table, visits, writes=[visits])
@@ -96,6 +96,17 @@ def test_bad_boundaries_act_as_their_clipped_running_maximum(axis):
     for boundaries in (noisy, [500, 300, 100], [-huge, 40, huge, 50], [3000, *range(300)]):
         for has_start in (False, True):
             check_ragged(axis, 8000, boundaries, has_start)
+
+
+@pytest.mark.parametrize(("axis", "given"), [("m", "packed"), ("n", "padded")])
+def test_sizes_good_and_bad(axis, given):
+    random, balance = np.random.default_rng(0), RAGGED[axis].get("balance", 0)
+    for trial, groups in enumerate([1, 2, 126, 127, 128, 300, 300]):
+        table = random.integers(-50, 600, groups, np.int32) * (random.random(groups) < 0.6)
+        table[groups // 2 :: 90] = LARGEST if trial % 3 == 2 else 7
+        sides = [groups * (100 if trial == 6 else 500) if name == axis else 300 for name in "mnk"]
+        expected = model.sized(BLOCK, axis, *sides, 2, table.tolist(), given == "padded", balance)
+        check(expected, axis, (*sides, groups), table, given=given, band=2)
 
 
 def test_a_million_groups_nearly_all_empty():
