@@ -1,6 +1,7 @@
 """The sliced scheme's kernels: values to digits, and sums of products of digits back to values."""
 
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import cutlass
@@ -162,7 +163,7 @@ def _recombine(rule: Rule, thread: tiles.ProductThread, a: Side, half: Half, *le
 
 def _pair_exponents(row: Int64, columns: list[Int64], inside: list[Boolean], p: Any, q: Any) -> list[Int32]:
     """For each column, the exponent of the weight of slice p of the row times slice q of the column."""
-    exponent = ptx.load_bits(4, row + Int64(p) * 4, inside[0])
+    exponent = ptx.load_bits(4, row + Int64(p) * 4, reduce(or_, inside))
     return [
         exponent + ptx.load_bits(4, columns[index] + Int64(q) * 4, inside[index]) for index in range(COLUMNS)
     ]

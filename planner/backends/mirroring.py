@@ -22,6 +22,7 @@ from planner.model.layouts import Layout
 from planner.model.problem import MAX_EXTENT, Operand, Problem
 
 _PASS_SECONDS: Final = 6e-6  # with the host's share, which a short product cannot hide
+_LEAST_ELEMENT_BYTES: Final = 4  # Shorter elements take as long to mirror.
 _THREADS: Final = 256
 _WORDS: Final = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 _PARAMETERS: Final = struct.Struct("6q")  # struct Parameters
@@ -63,7 +64,8 @@ def candidates(problem: Problem, device: Device, estimate: Estimate) -> list[Can
     if limit is not None and scratch > limit:
         whole = estimate(replace(problem, symmetric=False), device)
         return [replace(each, problem=problem, notes=(*each.notes, _NO_ROOM)) for each in whole]
-    size, passes, note = half.bytes_of("out"), 1, "computes one triangle and mirrors it"
+    size = half.bytes_of("out") * max(_LEAST_ELEMENT_BYTES // half.out.itemsize, 1)
+    passes, note = 1, "computes one triangle and mirrors it"
     if scratch:
         size += scratch + cost.traffic(problem) - problem.bytes_of("a") - problem.bytes_of("b")
         passes, note = 2, f"{note} in scratch, before a pass for the epilogue"

@@ -146,6 +146,10 @@ def test_recognition_slows_no_update(dtype):
         assert own_transpose(n, k, dtype, c=c).candidate.seconds < 1.05 * whole.candidate.seconds
 
 
+def test_cublas_is_not_trusted_to_keep_narrow_floats_symmetric():
+    assert own_transpose(128, 128, "float32", backend="cublas", precision="tf32").candidate.mirrors
+
+
 def test_an_adjoint_is_not_copied():
     notes = own_transpose(600, 600, "complex64", conjugate="a", backend="cublas").candidate.notes
     assert not any("copies" in note for note in notes)

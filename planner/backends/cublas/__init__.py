@@ -7,7 +7,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any
 
-from dsl_kernels.elements import COMPLEX, exact_integer_depth
+from dsl_kernels.elements import exact_integer_depth
 from dsl_kernels.operands import IN_FORMULA
 from planner.backends import cost, mirroring
 from planner.backends.base import STRUCTURE, Candidate, Runner, innermost_batch, native_guarantee
@@ -49,11 +49,13 @@ def _strips_seconds(problem: Problem, device: Device, parts: list[strips.Part]) 
 def _may_stay_whole(problem: Problem) -> bool:
     """Of a symmetric one, which is faster so if it is small or shallow.
 
-    Real elements that mirror each other add the same terms, and cuBLAS has always been seen to add them in
-    one order. Complex ones round differently, which is accepted only where the epilogue has arrays: those
-    would take two more passes, for a result that need not be symmetric.
+    Real elements that mirror each other add the same terms. In float32 and float64 cuBLAS has always been
+    seen to add them in one order, but not in tf32, so no narrow float is trusted. Complex ones round
+    differently. That is accepted where the epilogue has arrays, which would take two more passes for a
+    result that need not be symmetric.
     """
-    return problem.a.dtype not in COMPLEX or bool(problem.terms)
+    is_wide = problem.a.dtype in ("float32", "float64") and problem.precision != "tf32"
+    return is_wide or problem.accumulator == "int32" or bool(problem.terms)
 
 
 class CublasBackend:

@@ -35,7 +35,7 @@ class TestCublas(TriangleContract):
         monkeypatch.setattr(cublas, "_may_stay_whole", lambda problem: False)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
 def test_cublas_keeps_a_small_or_shallow_real_product_symmetric_by_itself(dtype):
     for shape in [(33, 70), (200, 200), (500, 500), (40, 30_000), (3, 130, 300), (1500, 24)]:
         for layout in (ROWS, COLUMNS):
