@@ -107,6 +107,10 @@ def test_fp8_weights_and_gradients():
     true = (x.float() * mask) @ q.dequantize("float32").mT
     found = planner.grouped_matmul(padded, q.mT, sizes=sizes)
     torch.testing.assert_close(found.float(), true, atol=0.2, rtol=0.01)
+    plan = planner.plan_grouped(padded, q.mT, sizes=sizes, precision="fp8")
+    along_m = next(each for each in plan.estimates if each.config.endswith("scaled"))
+    out = plan.with_candidate(along_m)(padded, q.mT, sizes=sizes, out=torch.full_like(found, 99))
+    torch.testing.assert_close(out.float(), true.where(mask, 99), atol=3, rtol=0.01)
 
     leaves = padded.requires_grad_(), w.requires_grad_()
     grad = torch.ones_like(found)
