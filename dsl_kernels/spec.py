@@ -136,6 +136,7 @@ class GemmSpec:
     conjugated: str = ""  # Which of a and b. Like the next, only for complex operands.
     symmetric: bool = False  # Exchanging a and b must not change how a term rounds.
     sizes: str = ""  # "packed" or "padded", with sizes in place of boundaries: see `schedulers.sized`.
+    promotes: bool = False  # Tensor cores, which truncate, sum a stage at most. Float32 adds those sums.
 
     @cached_property
     def slots(self) -> int:

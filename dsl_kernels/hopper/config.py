@@ -266,7 +266,7 @@ def refusal(spec: GemmSpec) -> str | None:
     ):
         return "the tile is not made of whole wgmma instructions"
     # fp8 needs one more block of accumulators, in which each stage is summed.
-    blocks = config.group_rows // MMA_ROWS + (spec.a.dtype in FP8)
+    blocks = config.group_rows // MMA_ROWS + (spec.a.dtype in FP8 or spec.promotes)
     if blocks * config.n // 2 > _MAX_ACCUMULATORS:
         return "the accumulators do not fit in registers"
     if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):

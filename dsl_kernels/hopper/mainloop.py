@@ -80,7 +80,7 @@ class Mainloop:
 
     def _loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         self.block.wait_for_turn(self.group)
-        if self.spec.a.dtype in FP8:
+        if self.spec.a.dtype in FP8 or self.spec.promotes:
             return self._promoting_loop(width, place, tile)
         return self._overlapping_loop(width, place.stage, tile)
 

@@ -42,7 +42,10 @@ def _mma(spec: GemmSpec, four: Fragment, a: Fragment, b: Fragment) -> Fragment:
         return _issue(f"m16n8k32.row.col.s32.{kinds}.s32", four, a, b)
     if spec.epilogue.accumulator == "float32":
         kind = ELEMENTS["float16" if spec.a.dtype in FP8 else spec.a.dtype].ptx
-        return _issue(f"m16n8k{8 if kind == 'tf32' else 16}.row.col.f32.{kind}.{kind}.f32", four, a, b)
+        variant = f"m16n8k{8 if kind == 'tf32' else 16}.row.col.f32.{kind}.{kind}.f32"
+        if spec.promotes:
+            return [old + new for old, new in zip(four, _issue(variant, [Float32(0)] * 4, a, b), strict=True)]
+        return _issue(variant, four, a, b)
     if ptx.target_capability() >= 90:
         return _issue("m16n8k8.row.col.f64.f64.f64.f64", four, a, b)
     pairs = [four[:2], four[2:]]

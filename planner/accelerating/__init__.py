@@ -32,7 +32,7 @@ def accelerate(precision: str | None = None) -> Acceleration:
     check_options(Options(precision=precision))
     if precision == "fp8":
         raise InvalidProblemError(
-            "precision is 'fp8', which needs quantised weights; give 'strict' or 'tf32'"
+            "precision is 'fp8', which needs quantised weights; give 'strict', 'normwise' or 'tf32'"
         )
     return Acceleration(Policy(precision))
 

@@ -1,4 +1,4 @@
-"""Emulated float64 beside cuBLAS's: speed, error, and how both move with the count."""
+"""Emulated products beside cuBLAS's: speed, error, and how both move with the count."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import planner
-from dsl_kernels.elements import ITEMSIZE
+from dsl_kernels.elements import COMPLEX, ELEMENTS, ITEMSIZE
 from dsl_kernels.ozaki.constants import VARIANTS, moduli_counts
 from planner.bench.cases import Case, Contender, Result, Settings, Suite, Trial
 from planner.bench.toolkit import Toolkit, on_host
@@ -19,6 +19,7 @@ from planner.bench.workloads import table
 from planner.tuning.judging import WrongResultError
 
 SIZES = {"float64": table()["float64_n"], "complex128": (2048, 4096, 8192)}
+SINGLE_SIZES = (256, 512, 768, 1024, 1536, 2048, 3000, 4096, 6000, 7001, 8192, 9000)
 NATIVE_SIZE = 8192
 SWEEP_SIZE = 4096
 SWEPT_SLICES = (4, 6, 8, 10)
@@ -37,27 +38,47 @@ def _with_wide_range(toolkit: Toolkit, a: Any, b: Any) -> None:
     b /= scales[:, None]
 
 
-def _error_meter(a: Any, b: Any) -> Callable[[Any], float]:
+def _with_zeros(toolkit: Toolkit, a: Any, b: Any) -> None:
+    a *= a > 0
+
+
+def _with_softmax(toolkit: Toolkit, a: Any, b: Any) -> None:
+    a[...] = toolkit.xp.exp(8 * (a - 4))  # A row spans about 2^90.
+
+
+def _error_meter(a: Any, b: Any, roundoff: float) -> Callable[[Any], float]:
     """A result's largest error in units of u (|A||B|), over a grid of elements summed in long double."""
     step = max(len(a) // SAMPLED, 1)
     rows, columns = on_host(a[::step]), on_host(b[:, ::step])
     wide = np.result_type(rows, np.longdouble)
     exact = rows.astype(wide) @ columns.astype(wide, order="F")
-    unit = 2.0**-53 * (abs(rows) @ abs(columns))
+    unit = roundoff * (abs(rows) @ abs(columns))
     return lambda out: float((abs(on_host(out[::step, ::step]) - exact) / unit).max())
 
 
-def _compile(n: int, dtype: str, backend: Any) -> None:
+def _compile(n: int, dtype: str, **options: Any) -> None:
     square = planner.Spec((n, n), dtype)
-    planner.plan(square, square, out=square, backend=backend).compile()
+    planner.plan(square, square, out=square, **options).compile()
 
 
-def _case(name: str, n: int, dtype: str, backend: Any, group: str, spoil: Spoil | None = None) -> Case:
+def _case(
+    name: str,
+    n: int,
+    dtype: str,
+    backend: Any,
+    group: str,
+    spoil: Spoil | None = None,
+    precision: str = "strict",
+) -> Case:
+    options: dict[str, Any] = {"backend": backend, "precision": precision}
+    graph = dtype not in SIZES  # An automatic count of moduli reads back.
+
     def build(toolkit: Toolkit) -> Trial:
         a, b, out = toolkit.random((n, n), dtype), toolkit.random((n, n), dtype), toolkit.empty((n, n), dtype)
         if spoil:
             spoil(toolkit, a, b)
-        plan, error_of = planner.plan(a, b, out=out, backend=backend), _error_meter(a, b)
+        plan = planner.plan(a, b, out=out, **options)
+        error_of = _error_meter(a, b, ELEMENTS[dtype].roundoff)
         notes: dict[str, Any] = {}
 
         def ours() -> None:
@@ -75,7 +96,7 @@ def _case(name: str, n: int, dtype: str, backend: Any, group: str, spoil: Spoil 
             measure("error", ours)
             run = plan.last_run or {}
             counts = [f"{run[unit]} {unit}" for unit in ("moduli", "slices") if unit in run]
-            notes["ran"] = counts[0] if counts else "native"
+            notes["ran"] = counts[0] if counts else plan.backend if graph else "native"
             notes["bytes stated"] = plan.workspace_size
             # A fixed count may be as coarse as it likes, but it must write numbers near the product.
             bound = 2.0**40 if backend != "auto" else math.sqrt(n) + 3 if counts else 2 * (n + 2)
@@ -83,13 +104,13 @@ def _case(name: str, n: int, dtype: str, backend: Any, group: str, spoil: Spoil 
                 raise WrongResultError(f"the error is {notes['error']:.3g} u (|A||B|), above {bound:.3g}")
 
         contenders = [
-            Contender("ours", [ours], check_ours, graph=False),
-            Contender("cuBLAS", [native], functools.partial(measure, "cuBLAS's error", native), graph=False),
+            Contender("ours", [ours], check_ours, graph=graph),
+            Contender("cuBLAS", [native], functools.partial(measure, "cuBLAS's error", native), graph=graph),
         ]
         return Trial(contenders, notes)
 
-    flops = (8 if dtype == "complex128" else 2) * n**3
-    jobs = {f"ozaki {dtype} {n} {backend}": functools.partial(_compile, n, dtype, backend)}
+    flops = (8 if dtype in COMPLEX else 2) * n**3
+    jobs = {f"ozaki {dtype} {n} {options}": functools.partial(_compile, n, dtype, **options)}
     return Case(name, build, flops, 3 * n * n * ITEMSIZE[dtype], dtype, groups=(group,), compile_jobs=jobs)
 
 
@@ -99,6 +120,9 @@ def _cases(settings: Settings) -> list[Case]:
         cases.append(
             _case(f"auto {label} {NATIVE_SIZE}", NATIVE_SIZE, "float64", "auto", "going native", spoil)
         )
+    for dtype in SIZES:
+        name = f"normwise {dtype} {NATIVE_SIZE}"
+        cases.append(_case(name, NATIVE_SIZE, dtype, "auto", "normwise", precision="normwise"))
     sweeps = {"moduli": [planner.Ozaki(moduli=count) for count in moduli_counts(is_complex=False)]}
     for variant in VARIANTS:
         sweeps[f"slices {variant}"] = [planner.Ozaki(slices=count, variant=variant) for count in SWEPT_SLICES]
@@ -106,6 +130,20 @@ def _cases(settings: Settings) -> list[Case]:
         for options in sweep:
             name = f"fixed {SWEEP_SIZE}, {label}: {options.moduli or options.slices}"
             cases.append(_case(name, SWEEP_SIZE, "float64", options, label))
+    return cases
+
+
+def _single_cases(settings: Settings) -> list[Case]:
+    types = ("float32", "complex64")
+    cases = [_case(f"{dtype} {n}", n, dtype, "auto", dtype) for dtype in types for n in SINGLE_SIZES]
+    spoils = {
+        "zeros": _with_zeros,
+        "NaN": _with_nan,
+        "softmax": _with_softmax,
+        "wide range": _with_wide_range,
+    }
+    for label, spoil in spoils.items():
+        cases.append(_case(f"{label} {NATIVE_SIZE}", NATIVE_SIZE, "float32", "auto", "other data", spoil))
     return cases
 
 
@@ -135,4 +173,8 @@ OZAKI = Suite(
     f"Emulated float64; errors are the largest of {SAMPLED} x {SAMPLED} elements, in u (|A||B|)",
     _cases,
     _plot,
+)
+SINGLE = Suite(
+    f"float32 and complex64; errors are the largest of {SAMPLED} x {SAMPLED} elements, in 2^-24 (|A||B|)",
+    _single_cases,
 )

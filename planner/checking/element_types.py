@@ -45,6 +45,10 @@ def result_dtype(dtypes: Sequence[Any], names: Sequence[str], complex_scalars: b
         raise InvalidProblemError(f"{names[A]} is {a} and {names[B]} is {b}; convert them to one type")
     if options.precision == "tf32" and a != "float32":
         raise InvalidProblemError(f"precision is 'tf32', which is for float32 alone; leave it out with {a}")
+    if options.precision == "normwise" and a not in {"float32", "float64", *COMPLEX}:
+        raise InvalidProblemError(
+            f"precision is 'normwise', which is for float32, float64 and complex types; leave it out with {a}"
+        )
     if a in COMPLEX and options.activation:
         raise InvalidProblemError(f"activation is {in_words(options.activation)}; {a} operands can have none")
     if complex_scalars and a not in COMPLEX:

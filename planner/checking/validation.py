@@ -70,8 +70,10 @@ def check_options(options: Options) -> None:
             f"activation is {options.activation!r}; give None, a planner.Activation or one of "
             f"{', '.join(ACTIVATION_NAMES)}"
         )
-    if options.precision not in (None, "strict", "tf32", "fp8"):
-        raise InvalidProblemError(f"precision is {options.precision!r}; give 'strict', 'tf32' or 'fp8'")
+    if options.precision not in (None, "strict", "normwise", "tf32", "fp8"):
+        raise InvalidProblemError(
+            f"precision is {options.precision!r}; give 'strict', 'normwise', 'tf32' or 'fp8'"
+        )
     if not isinstance(options.batch_invariant, Integral | np.bool_) or options.batch_invariant not in (0, 1):
         raise InvalidProblemError(f"batch_invariant is {options.batch_invariant!r}; give True or False")
     for name, allowed in (("triangle", ("lower", "upper")), ("conjugate", ("a", "b"))):

@@ -53,6 +53,7 @@ SUITES = {
     "sizes": sizes.SIZES,
     "ozaki": ozaki.OZAKI,
     "symmetric": symmetric.SYMMETRIC,
+    "single": ozaki.SINGLE,
     "layer": layer.LAYER,
     "jagged": jagged.JAGGED,
     "chooser": chooser.CHOOSER,

@@ -102,7 +102,7 @@ def _is_candidate(timing: records.Timing) -> bool:
 
     if timing.backend == "cutlass":
         return is_on_the_menu(timing.config)
-    return timing[:2] == ("cublas", "gemmEx") or (
+    return timing[:2] in (("cublas", "gemmEx"), ("fp16x3", "halves")) or (
         timing.backend == "ozaki" and timing.config.startswith("Ozaki(")
     )
 

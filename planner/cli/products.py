@@ -73,7 +73,7 @@ def add_options(parser: argparse.ArgumentParser, *, targets: bool) -> None:
     add = parser.add_argument
     add("--dtype", type=_dtype, default="bfloat16", help="of a and b (default: bfloat16)")
     add("--out-dtype", type=_dtype, help="of the result")
-    add("--precision", choices=("strict", "tf32"), help="for float32")
+    add("--precision", choices=("strict", "normwise", "tf32"), help="as in planner.matmul")
     add(
         "--layout",
         choices=("nn", "nt", "tn", "tt"),
@@ -85,7 +85,7 @@ def add_options(parser: argparse.ArgumentParser, *, targets: bool) -> None:
     stacking.add_argument("--groups", type=_count, metavar="G", help="the M rows fall into this many groups")
     add("--bias", action="store_true", help="add a bias")
     add("--activation", choices=ACTIVATION_NAMES)
-    add("--backend", default="auto", choices=("auto", "cutlass", "cublas", "ozaki"))
+    add("--backend", default="auto", choices=("auto", "cutlass", "cublas", "ozaki", "fp16x3"))
     add("--max-sms", type=_count, metavar="N", help="leave the other SMs free")
     if targets:
         add("--target", help=f"{', '.join(devices.TARGETS)} (default: this GPU, or else {_DEFAULT_TARGET})")

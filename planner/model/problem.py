@@ -141,7 +141,7 @@ class Problem:
     groups: int = 1
     offsets: Offsets | None = None
     activation: str | None = None  # its extras that are no operands are numbers
-    precision: str = "strict"  # "tf32" only with float32 operands
+    precision: str = "strict"  # "tf32" only with float32 operands, "normwise" with no narrower ones
     unit_alpha: bool = True  # the scalar alpha is 1
     zero_alpha: bool = False
     unit_beta: bool = True  # beta is the number 1, or there is no c

@@ -35,12 +35,13 @@ class Choice:
 
 @cache
 def _named() -> dict[str, tuple[Backend, ...]]:
-    from planner.backends import cublas, cutlass, host  # too slow for `import planner`
+    from planner.backends import cublas, cutlass, fp16x3, host  # too slow for `import planner`
     from planner.backends.ozaki.backend import OzakiBackend
 
     natives: tuple[Backend, ...] = (cutlass.BACKEND, cublas.BACKEND)
-    named = {backend.name: (backend,) for backend in (*natives, OzakiBackend(Ozaki()), host.BACKEND)}
-    return {"auto": (*natives, OzakiBackend(Ozaki(), natives), host.BACKEND), **named}
+    others: tuple[Backend, ...] = (fp16x3.BACKEND, host.BACKEND)
+    named = {backend.name: (backend,) for backend in (*natives, OzakiBackend(Ozaki()), *others)}
+    return {"auto": (*natives, OzakiBackend(Ozaki(), natives), *others), **named}
 
 
 def backends_for(backend: Any) -> tuple[Backend, ...]:

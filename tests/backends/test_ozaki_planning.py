@@ -117,6 +117,16 @@ class HostToolkit:
         return self.xp.empty(shape, dtype=getattr(self.xp, dtype))
 
 
+def test_the_suite_of_single_precision_measures_both_errors(monkeypatch):
+    monkeypatch.setattr(suite, "SINGLE_SIZES", (64,))
+    monkeypatch.setattr(suite, "NATIVE_SIZE", 128)
+    for case in suite.SINGLE.cases(Settings()):
+        trial = case.build(HostToolkit())
+        for contender in trial.contenders:
+            contender.check()
+        assert 0.1 < trial.notes["error"] < 20 and 0.1 < trial.notes["cuBLAS's error"] < 20
+
+
 def test_the_bench_suite_measures_errors_and_plots_them(monkeypatch, tmp_path):
     monkeypatch.setattr(suite, "SIZES", {"complex128": (128,)})
     monkeypatch.setattr(suite, "NATIVE_SIZE", 128)

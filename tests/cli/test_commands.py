@@ -333,5 +333,5 @@ def test_a_notebook_shows_a_row_for_each_candidate_and_refusal():
     page = ElementTree.fromstring(f"<div>{plan._repr_html_().replace('<br>', ' ')}</div>")
     rows = [[cell.text or "" for cell in row] for row in page.find("table/tbody")]
     assert rows[0][:3] == ["*", plan.backend, plan.candidate.config]
-    assert [row[1] for row in rows[len(plan.estimates) :]] == ["ozaki", "host"]
+    assert [row[1] for row in rows[len(plan.estimates) :]] == ["ozaki", "fp16x3", "host"]
     assert plan.guarantee.bound in "".join(page.itertext())

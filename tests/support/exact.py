@@ -42,6 +42,16 @@ class Exact:
         return np.sqrt(squares) / 2**20
 
 
+def normwise_errors(result, a, b):
+    """Each element's error in units of u |row of a|_2 |column of b|_2."""
+    a_unit, b_unit = (
+        (x / np.maximum(x.max(axis, keepdims=True), 5e-324)) for x, axis in ((abs(a), 1), (abs(b), 0))
+    )
+    norms = np.outer(np.linalg.norm(a_unit, axis=1), np.linalg.norm(b_unit, axis=0))
+    # The floor stands for sums of magnitudes that underflow here, and can only overstate an error.
+    return Exact(a, b).errors(result) * np.maximum(a_unit @ b_unit, 2.0**-1000) / np.maximum(norms, 1)
+
+
 def lognormal(rng, shape, phi):
     return (rng.random(shape) - 0.5) * np.exp(phi * rng.standard_normal(shape))
 

@@ -23,6 +23,7 @@ from planner.backends.ozaki.blocking import MAGNITUDES, footprint_of, parts_in
 from planner.backends.ozaki.job import Job
 from planner.backends.ozaki.methods import Magnitudes, method_of, statistics_kernel
 from planner.backends.ozaki.options import Ozaki, Scheme, is_automatic, schemes_of
+from planner.backends.ozaki.rule import least_normwise
 from planner.backends.ozaki.runners import DeviceRunner, host_runner, native_runner
 from planner.model.devices import Device
 from planner.model.problem import Form, Problem
@@ -80,7 +81,8 @@ class OzakiBackend:
             return f"moduli is {options.moduli}; complex128 takes {counts[0]} to {counts[-1]}"
         if options.slices is not None and problem.k > MAX_SLICED_DEPTH:
             return "the sliced scheme takes K up to 2^29; give moduli= instead"
-        if problem.batch_invariant and is_automatic(options):  # A fixed count scales each row by itself.
+        # A fixed count scales each row by itself. Beside native routes, the rows would decide which runs.
+        if problem.batch_invariant and (self.natives or self._schemes(problem)[1]):
             return "all rows decide an automatic count; batch_invariant takes a fixed one: Ozaki(moduli=16)"
         if not self.natives:
             return None
@@ -94,14 +96,20 @@ class OzakiBackend:
             else "there is no native route for data that it cannot serve"
         )
 
+    def _schemes(self, problem: Problem) -> tuple[tuple[Scheme, ...], bool]:
+        """Those that may run, and whether the data chooses among them."""
+        schemes = schemes_of(self.options, problem.k, problem.a.dtype == "complex128")
+        if problem.precision == "normwise" and (enough := least_normwise(schemes, problem.k)):
+            return (enough,), False
+        return schemes, is_automatic(self.options)
+
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         if device.is_gpu and mirroring.is_needed(problem):
             return mirroring.candidates(problem, device, self.estimate)
-        automatic = is_automatic(self.options)
-        schemes = schemes_of(self.options, problem.k, problem.a.dtype == "complex128")
+        schemes, automatic = self._schemes(problem)
         job, usual = Job(problem, device, schemes, automatic), _usual(schemes)
         footprint = footprint_of(usual)
-        native = self._native(problem, device)
+        native = self._native(problem, device) if automatic else None
         if native:
             roomy = Job(problem, replace(device, workspace_limit=None), schemes, automatic)
             job = Job(problem, device, *_worth_trying(roomy, usual, native.seconds))
@@ -129,9 +137,11 @@ class OzakiBackend:
         ]
 
     def _guarantee(self, problem: Problem, scheme: Scheme) -> Guarantee:
-        bound = "(sqrt(K) + 3) u (|A||B|)" if is_automatic(self.options) else _fixed_bound(scheme)
+        automatic = self._schemes(problem)[1]
+        scale = "(|A||B|)" if automatic else "|a|_2 |b|_2"
+        bound = f"(sqrt(K) + 3) u {scale}" if is_automatic(self.options) else _fixed_bound(scheme)
         bound = f"|error| <= {bound}, u = 2^-53, barring underflow"
-        if self.natives:
+        if self.natives and automatic:
             bound += f"; where the data goes native, {native_guarantee(problem).bound.split(', u')[0]}"
         return Guarantee("int8", "int32", bound)
 
@@ -151,9 +161,10 @@ class OzakiBackend:
         job, native = candidate.detail
         if job is None:
             return native_runner(native.backend.build(native))
+        automatic = self._schemes(candidate.problem)[1]
         if not job.device.is_gpu:
-            return host_runner(candidate.problem, job.schemes, is_automatic(self.options))
-        return DeviceRunner(job, is_automatic(self.options), native.backend.build(native) if native else None)
+            return host_runner(candidate.problem, job.schemes, automatic)
+        return DeviceRunner(job, automatic, native.backend.build(native) if native else None)
 
     def _native(self, problem: Problem, device: Device) -> Candidate | None:
         able = [backend for backend in self.natives if refusal_of(backend, problem, device) is None]

@@ -71,6 +71,16 @@ def least(schemes: Sequence[Scheme], spread: Spread | None, k: int) -> Scheme | 
     return next((scheme for scheme in schemes if relative_error(scheme, spread, k) <= allowed), None)
 
 
+def least_normwise(schemes: Sequence[Scheme], k: int) -> Scheme | None:
+    """The first that keeps (sqrt(K) + 3) u |a|_2 |b|_2 on any finite data, with that in place of |a| . |b|.
+
+    A 1-norm is at most sqrt(K) times the 2-norm, and a 2-norm at least the largest value.
+    """
+    k = max(k, 1)
+    overstated = log2(1 + 2**-13 * k**0.5) + 0.1  # The statistics round a row's norm up.
+    return least(schemes, Spread(1 + log2(k) / 2 + overstated, 2), k)
+
+
 def choose(
     schemes: Sequence[Scheme], a: Summary, b: Summary, k: int, overlap: Callable[[], Overlap] | None
 ) -> Choice:

@@ -44,7 +44,7 @@ _Pair = tuple[Store | None, Store | None]
 def _refusal(choice: Choice) -> UnsupportedError:
     return UnsupportedError(
         f'backend "ozaki" cannot keep its promised accuracy: {choice.reason}. Use backend="auto", which '
-        "takes native float64 then, or fix the count, as in Ozaki(moduli=16)"
+        'takes native float64 then, or precision="normwise", or fix the count, as in Ozaki(moduli=16)'
     )
 
 

@@ -240,6 +240,18 @@ def test_a_fixed_count_is_captured_and_an_automatic_one_refuses(library):
     call.library.capture(automatic)
 
 
+def test_normwise_is_captured_and_serves_data_that_no_automatic_count_does():
+    a, b, _ = HARD["graded 40"]
+    x, y, out = cupy.ones(a.shape), cupy.ones(b.shape), cupy.zeros(a.shape)
+    plan = planner.plan(x, y, out=out, backend="ozaki", precision="normwise")
+    plan(x, y, out=out)
+    replay, _ = library_named("cupy").capture(lambda: plan(x, y, out=out))
+    x.set(a)
+    y.set(b)
+    replay()
+    np.testing.assert_array_equal(out.get(), in_numpy(a, b, Ozaki(moduli=14)))
+
+
 def test_auto_goes_native_where_no_count_serves_and_in_a_capture():
     a, b = draw(0, 768, 1024), draw(1, 1024, 768)
     call = Call("cupy", a, b)
