@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Constexpr, Float64, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float64, Int32, Int64, cute
 
 from dsl_kernels import passes, ptx
 from dsl_kernels.arguments import Arguments, Call, Group, arguments_of
@@ -12,6 +12,7 @@ from dsl_kernels.fp16x3.scratch import RowOfSums, record_address, scaled, shift_
 from dsl_kernels.fp16x3.specs import Layout
 from dsl_kernels.ozaki.tiles import count_of, unravel
 from dsl_kernels.spec import Geometry
+from schedulers.stairs import is_within
 
 WARP = 32
 ROWS = 4  # Of a piece. Each has a warp.
@@ -57,8 +58,7 @@ def _finish(
     row_largest = ptx.load_bits(4, record_address(scratch, layout.a, entry, row), left > 0)
     row_of_sums = RowOfSums(spec, layout, scratch, entry, row, 0)
 
-    def fetch(step: int, half: int) -> tuple[Any, ...]:
-        column, inside = first + step, left > step
+    def fetch(column: Int64, inside: Boolean, half: int) -> tuple[Any, ...]:
         own = 2 * column + half if epilogue.interleaved else column + half * geometry.n
         names = [name for name in formula.arrays if half in epilogue.halves_of(name)]
         return (
@@ -67,15 +67,19 @@ def _finish(
             {name: formula.fetch(name, row, column, half, inside) for name in names},
         )
 
-    steps, out = range(0, width, WARP), group.matrix("out", epilogue.out)
-    fetched = [
-        [fetch(step, half) for half in range(1 + epilogue.gated)] for step in steps
-    ]  # Before any store.
-    for step, halves in zip(steps, fetched, strict=True):
+    places = [(first + step, left > step) for step in range(0, width, WARP)]
+    if spec.triangle:
+        places = [(column, inside & is_within(spec.triangle, row, column)) for column, inside in places]
+    # No load can pass a store, so all come first.
+    fetched = [[fetch(*place, half) for half in range(1 + epilogue.gated)] for place in places]
+    out = group.matrix("out", epilogue.out)
+    for (column, inside), halves in zip(places, fetched, strict=True):
         sums, terms = [], []
         for loaded, largest, bits in halves:
             exponent = -shift_of(row_largest) - shift_of(largest)
             for native, part in zip(loaded.main, loaded.combined(), strict=False):
                 sums.append(ptx.select(loaded.is_native, native, scaled(part, exponent)))
             terms.append({name: formula.value(name, each) for name, each in bits.items()})
-        stored.store(out.dtype, out.at(row, first + step), formula.result(sums, terms), left > step)
+        if spec.is_hermitian:
+            sums[1] = ptx.select(row != column, sums[1], 0)
+        stored.store(out.dtype, out.at(row, column), formula.result(sums, terms), inside)

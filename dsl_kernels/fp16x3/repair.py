@@ -6,6 +6,7 @@ and soon after unless such an element is small. Which way an element goes depend
 
 from collections.abc import Callable
 from itertools import product
+from operator import and_
 from typing import Any
 
 import cutlass
@@ -21,6 +22,7 @@ from dsl_kernels.fp16x3.specs import LEAST_NORMAL, Layout, PassSpec, Side
 from dsl_kernels.fp16x3.split import rows_interleave
 from dsl_kernels.ozaki.tiles import count_of, unravel
 from dsl_kernels.passes import Piece
+from schedulers.stairs import is_within
 
 SIDE = THREADS = 64
 DEPTH = 8  # Terms in a stage.
@@ -128,6 +130,9 @@ class _Tile:
         row = self.row + Int64((number & 3) + (number >> 2) * PLACES[4])
         doubt, sums = self._doubt(self.layout.a, row), self._sums(row)
         doubted = [doubt + self._doubt(self.layout.b, self.column + place) > 0 for place in PLACES]
+        if triangle := self.spec.triangle:
+            within = (is_within(triangle, row, self.column + place) for place in PLACES)
+            doubted = list(map(and_, doubted, within))
         bits = Int32(0)
         for bit, loaded in enumerate(list(map(sums.load, PLACES, doubted))):
             is_untrusted = doubted[bit]
@@ -205,6 +210,8 @@ class _Tile:
             ]
             for part in range(self.spec.parts)
         ]
+        if "ab"[which] in self.spec.conjugated:
+            parts[1] = [-imag for imag in parts[1]]
         return [list(value) for value in zip(*parts, strict=True)]
 
 

@@ -59,7 +59,10 @@ class Layout(NamedTuple):
 class PassSpec:
     is_complex: bool
     limited: bool = False
-    epilogue: EpilogueSpec | None = None  # Only the last pass has one.
+    conjugated: str = ""  # Which of a and b. Each pass is given only the fields that it needs.
+    triangle: str | None = None  # No other element's sums exist.
+    epilogue: EpilogueSpec | None = None
+    is_hermitian: bool = False
 
     @property
     def parts(self) -> int:

@@ -120,6 +120,9 @@ def _split(piece: Piece, spec: PassSpec, layout: Layout, a: Int64, b: Int64, scr
     side, half_bytes = thread.side, count_of(layout.k, RUN) * (2 * RUN)
     shift = shift_of(ptx.load_bits(4, record_address(scratch, side, thread.entry, thread.row), thread.inside))
     products = [[scaled(value[part], shift) for value in thread.values] for part in range(spec.parts)]
+    if spec.conjugated:
+        sign = ptx.select(thread.is_a, *(Float32(-1 if name in spec.conjugated else 1) for name in "ab"))
+        products[1] = [imag * sign for imag in products[1]]
     if spec.is_complex:
         products.append([rounded("add", *parts) for parts in zip(*products, strict=True)])
     for product, values in enumerate(products):

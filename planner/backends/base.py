@@ -16,6 +16,7 @@ from planner.model.devices import Device
 from planner.model.integers import round_up
 from planner.model.layouts import Layout
 from planner.model.problem import Form, Operand, Problem
+from schedulers.stairs import OPPOSITE
 
 if TYPE_CHECKING:
     from dsl_kernels import jit
@@ -221,6 +222,11 @@ def sized_groups(problem: Problem, address: int) -> Iterator[tuple[int, int, int
             yield group, first, m, n, min(k, problem.k)
         if problem.form is Form.RAGGED_ROWS:
             first += problem.m // problem.groups if problem.offsets.is_padded else m
+def transposed(problem: Problem) -> Problem:
+    """For the transpose of a dense result. Its runner takes b's address for a, and a's for b."""
+    turned = problem.mapped(Operand.transposed, m=problem.n, n=problem.m)
+    conjugated = {"a": "b", "b": "a"}.get(problem.conjugated, problem.conjugated)
+    return replace(turned, a=turned.b, b=turned.a, triangle=OPPOSITE[problem.triangle], conjugated=conjugated)
 
 
 def over_members(members: Sequence[Runner]) -> Runner:

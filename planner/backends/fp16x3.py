@@ -15,24 +15,29 @@ from dsl_kernels.hopper.config import HopperConfig
 from dsl_kernels.operands import IN_FORMULA
 from dsl_kernels.portable import config as portable
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, OperandSpec, OperandStrides, Strides
-from planner.backends import cost
+from planner.backends import cost, mirroring
 from planner.backends.base import (
+    STRUCTURE,
     WORKSPACE_ALIGNMENT,
     Candidate,
     Runner,
     innermost_batch,
     native_guarantee,
     over_outer_batches,
+    transposed,
 )
 from planner.backends.cutlass import require_dsl
 from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.integers import ceil_div, round_up
 from planner.model.problem import Form, Operand, Problem
+from schedulers.block import Block
+from schedulers.stairs import Stairs
 
 LABEL: Final = "halves"
 _CROSS_TILE: Final = HopperConfig(128, 256, cluster_m=2)
 _MAIN_TILE: Final = HopperConfig(128, 192, cluster_m=2)  # Promoting takes a second set of accumulators.
+_SQUARE_MAIN_TILE: Final = HopperConfig(256, 128, cluster_n=2)  # For a triangle's `Stairs`.
 _PITCH_BYTES: Final = 128
 
 # The share of the float16 peak that the GEMMs reach. The portable one lacks Blackwell's instructions.
@@ -54,12 +59,12 @@ class _Job(NamedTuple):
         problem = innermost_batch(problem)
         if problem.gated or not 0 < abs(problem.out.row_stride) < abs(problem.out.column_stride):
             return cls(problem, device, False)
-        turned = problem.mapped(Operand.transposed, m=problem.n, n=problem.m)
-        return cls(replace(turned, a=turned.b, b=turned.a), device, True)
+        return cls(transposed(problem), device, True)
 
     @property
     def spec(self) -> PassSpec:
-        return PassSpec(self.problem.a.dtype == "complex64", self.device.sm_limit > 0)
+        problem = self.problem
+        return PassSpec(problem.a.dtype == "complex64", self.device.sm_limit > 0, problem.conjugated)
 
     @property
     def depth(self) -> int:
@@ -89,28 +94,46 @@ class _Job(NamedTuple):
     def gemm_spec(self, is_main: bool) -> GemmSpec:
         """The cross terms are so small that the tensor cores' own sum will do for them."""
         on_hopper = self.device.capability == (9, 0) and self.device.sms > 1
-        config = (_MAIN_TILE if is_main else _CROSS_TILE) if on_hopper else portable.configs("float16")[0]
+        triangle = self.problem.triangle
+        main = _SQUARE_MAIN_TILE if triangle else _MAIN_TILE
+        config = (main if is_main else _CROSS_TILE) if on_hopper else portable.configs("float16")[0]
         halves, sums = OperandSpec("float16", "k"), OperandSpec("float32", "n")
         epilogue, limited = EpilogueSpec("float32", "float32"), self.spec.limited and not on_hopper
-        return GemmSpec(config, halves, halves, sums, epilogue, limited=limited, short=True, promotes=is_main)
+        return GemmSpec(
+            config,
+            halves,
+            halves,
+            sums,
+            epilogue,
+            limited=limited,
+            short=True,
+            triangle=triangle,
+            promotes=is_main,
+        )
 
     def tiles(self, spec: GemmSpec) -> tuple[int, int]:
         """Their number, and how many run at a time."""
-        config, device = spec.config, self.device
-        down = ceil_div(self.problem.m, config.m * config.cluster_m)
-        across = ceil_div(self.problem.n, config.n * config.cluster_n)
+        config, device, m, n = spec.config, self.device, self.problem.m, self.problem.n
+        tile = Block(config.m * config.cluster_m, config.n * config.cluster_n, 0)
+        tiles = (
+            Stairs(spec.triangle, tile, m, n).tiles
+            if spec.triangle
+            else ceil_div(m, tile.m) * ceil_div(n, tile.n)
+        )
         blocks = device.sm_limit or device.sms * config.blocks_per_sm("float16", device.shared_memory)
-        return down * across * self.products, blocks // config.cluster
+        return tiles * self.products, blocks // config.cluster
 
     def kernels(self) -> list[jit.Kernel]:
         """In the order in which they run."""
         problem, arch = self.problem, self.device.arch
         epilogue = EpilogueSpec(problem.accumulator, problem.out.dtype, problem.terms, problem.activation)
+        repair = replace(self.spec, triangle=problem.triangle)
+        finish = replace(repair, conjugated="", epilogue=epilogue, is_hermitian=problem.is_hermitian)
         return [
             specs.kernel("split", self.spec, arch),
             *(gemm.kernel(self.gemm_spec(is_main), arch) for is_main in (False, True)),
-            specs.kernel("repair", self.spec, arch),
-            specs.kernel("finish", replace(self.spec, epilogue=epilogue), arch),
+            specs.kernel("repair", repair, arch),
+            specs.kernel("finish", finish, arch),
         ]
 
     def seconds(self) -> float:
@@ -118,7 +141,7 @@ class _Job(NamedTuple):
         problem, device = self.problem, self.device
         rate = device.rates.half * _EFFICIENCY.get(device.capability[0], _PORTABLE_EFFICIENCY)
         halves = 4 * self.products * (problem.m + problem.n) * self.depth
-        sums = 4 * self.products * problem.m * problem.n
+        sums = int(4 * self.products * problem.m * problem.n * problem.wanted_share)
         seconds = _LAUNCHES_SECONDS
         for is_main, share in ((False, 1), (True, 0.5)):
             spec = self.gemm_spec(is_main)
@@ -128,7 +151,9 @@ class _Job(NamedTuple):
             seconds += max(arithmetic, cost.memory_seconds(int(share * halves) + sums, device))
         operands = problem.batch[0] * (problem.m + problem.n) * problem.k * problem.a.itemsize
         others = cost.traffic(problem) - problem.bytes_of("a") - problem.bytes_of("b")
-        passes = cost.memory_seconds(2 * operands + halves + 2 * sums + others, device)
+        passes = cost.memory_seconds(
+            2 * operands + halves + 2 * sums + int(others * problem.wanted_share), device
+        )
         return seconds + passes * cost.pass_slowdown(device)
 
     def runner(self, functions: list[Callable[..., None]]) -> Runner:
@@ -171,7 +196,7 @@ class _Job(NamedTuple):
 
 class Fp16x3Backend:
     name = "fp16x3"
-    operands = IN_FORMULA
+    operands = IN_FORMULA | STRUCTURE
     reads_offsets_on_host = False
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
@@ -192,6 +217,8 @@ class Fp16x3Backend:
         return None
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
+        if mirroring.is_needed(problem):
+            return mirroring.candidates(problem, device, self.estimate)
         job = _Job.of(problem, device)
         seconds = prod(problem.batch[:-1]) * job.seconds()
         guarantee = replace(native_guarantee(problem), multiply="two float16 halves of each value")
@@ -202,6 +229,8 @@ class Fp16x3Backend:
         return candidate.detail.kernels()
 
     def build(self, candidate: Candidate) -> Runner:
+        if candidate.mirrors:
+            return mirroring.runner(candidate, self.build)
         return over_outer_batches(candidate.problem, candidate.detail.runner(self._loaded(candidate)))
 
     def resizer(self, candidate: Candidate, steps: Mapping[str, int]) -> Callable[[int], Runner]:

@@ -43,6 +43,17 @@ def why(product, calls=1, is_tf32=False, precision=None):
     return result or reasons(acceleration)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_large_single_precision_is_emulated(ran, dtype):
+    assert why(square(8192, dtype), calls=2) == "ours" and ran[0].backend == "fp16x3"
+
+
+def test_normwise_reaches_the_types_that_take_it(ran):
+    assert why(square(10240, "float64"), precision="normwise") == "ours"
+    assert "|a|_2 |b|_2" in ran[0].guarantee.bound
+    assert why(square(32768, "bfloat16"), precision="normwise") != referee.UNUSUAL
+
+
 def test_large_float64_is_routed_at_once_and_small_never(ran):
     assert why(square(10240, "float64")) == "ours" and ran[0].backend == "ozaki"
     assert why(square(1024, "float64")) == UNPLANNED

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -12,13 +11,12 @@ from typing import Any
 from dsl_kernels.ozaki.constants import MAX_DEPTH, SEGMENT, Basis, Overlap, Summary
 from dsl_kernels.ozaki.specs import RECORD_FIELDS, SEGMENT_BYTES, FinishSpec, Records, Side, Source, SplitSpec
 from planner.backends import cost
-from planner.backends.base import WORKSPACE_ALIGNMENT
+from planner.backends.base import WORKSPACE_ALIGNMENT, transposed
 from planner.backends.ozaki import blocking
 from planner.backends.ozaki.blocking import Extent, Footprint, padded, parts_in
 from planner.backends.ozaki.options import Scheme
 from planner.model.devices import Device
 from planner.model.problem import Operand, Problem
-from schedulers.stairs import OPPOSITE
 
 # The workspace begins with what the host reads back: a's summary, b's summary and their overlap.
 SUMMARY_BYTES = 4 * len(Summary._fields)
@@ -84,11 +82,7 @@ class Job:
         down_columns = 0 < abs(problem.out.row_stride) < abs(problem.out.column_stride)
         self.swapped = down_columns and not problem.gated and isinstance(schemes[0], Basis)
         if self.swapped:
-            turned = problem.mapped(Operand.transposed, m=problem.n, n=problem.m)
-            conjugated = {"a": "b", "b": "a"}.get(problem.conjugated, problem.conjugated)
-            problem = replace(
-                turned, a=turned.b, b=turned.a, triangle=OPPOSITE[problem.triangle], conjugated=conjugated
-            )
+            problem = transposed(problem)
         self.problem, self.device, self.schemes, self.overlaps = problem, device, schemes, overlaps
         self.is_complex = problem.a.dtype == "complex128"
         self.a = Rows(problem.a, problem.batch, problem.m, problem.k)

@@ -12,6 +12,7 @@ from dsl_kernels.fp16x3.specs import NATIVE
 from tests.support import halves
 from tests.support.arrays import COLUMNS, ROWS, Layout, Unguarded, put
 from tests.support.calls import Call
+from tests.support.triangles import Structured
 
 cupy = pytest.importorskip("cupy")
 pytestmark = pytest.mark.gpu
@@ -111,6 +112,28 @@ def test_shapes_and_batches(dtype):
     a, b = mixed(dtype, batch=(2, 3))
     for x, y in [(a, b), (a[0, 0], b[0]), (a[:, :1], b[0])]:
         Call("cupy", x, y).verify("fp16x3")
+
+
+def test_triangles():
+    for m, n in [(531, 531), (600, 70), (70, 600)]:
+        a, b = mixed("float32", m, n, batch=(2,))
+        Structured("cupy", a, b, triangle="lower").verify("fp16x3")
+        Structured("cupy", a, b, triangle="lower", layouts={"out": COLUMNS}).verify("fp16x3")
+
+
+def test_a_product_with_its_own_transpose_is_exactly_symmetric():
+    a = mixed("float32", 531)[0]
+    Structured("cupy", a).verify("fp16x3")
+    Structured("cupy", a, bias=draw(3, 531)).verify("fp16x3")
+
+
+def test_conjugates_and_hermitian_products():
+    a, b = mixed("complex64", 300)
+    Structured("cupy", a, b, conjugate="a").verify("fp16x3")
+    Structured("cupy", a, b, conjugate="b", layouts={"out": COLUMNS}).verify("fp16x3")
+    a[1] = b[:, 0]  # With the first row, it needs a native sum.
+    for triangle in (None, "lower"):
+        Structured("cupy", a, conjugate="a", triangle=triangle).verify("fp16x3")
 
 
 def test_new_row_counts():
