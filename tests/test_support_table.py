@@ -14,7 +14,7 @@ from planner.routing import chooser
 
 PAGE = (Path(__file__).parents[1] / "docs" / "support.md").read_text()
 ROWS = [[cell.strip() for cell in line.strip("|").split("|")] for line in re.findall(r"^\| `.*", PAGE, re.M)]
-TYPE_ROWS = [row for row in ROWS if len(row) == 6]
+TYPE_ROWS = [row for row in ROWS if len(row) == 7]
 DEPTH_ROWS = [row for row in ROWS if len(row) == 2]
 
 
@@ -46,7 +46,7 @@ def test_a_type_runs_as_its_row_says(row):
 
     (elsewhere,) = {kernels(on("cutlass", target)) for target in ("a100", "l40s", "b200")}
     handed_to_cublas = on("cublas").candidate.detail[0].dtype
-    others = ["yes" if planned else "no" for planned in (on("ozaki"), on("host", None))]
+    others = ["yes" if planned else "no" for planned in (on("fp16x3"), on("ozaki"), on("host", None))]
     assert row[1:] == [kernels(on("cutlass")), elsewhere, handed_to_cublas, *others]
 
 

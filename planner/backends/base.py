@@ -222,6 +222,8 @@ def sized_groups(problem: Problem, address: int) -> Iterator[tuple[int, int, int
             yield group, first, m, n, min(k, problem.k)
         if problem.form is Form.RAGGED_ROWS:
             first += problem.m // problem.groups if problem.offsets.is_padded else m
+
+
 def transposed(problem: Problem) -> Problem:
     """For the transpose of a dense result. Its runner takes b's address for a, and a's for b."""
     turned = problem.mapped(Operand.transposed, m=problem.n, n=problem.m)

@@ -28,8 +28,10 @@ _LIBRARIES = (
     _Library("SciPy", ("scipy",), "GELU on the host", "scipy", linux_only=False),
     _Library("ml_dtypes", ("ml_dtypes",), "bfloat16 and fp8 arrays", "ml_dtypes", linux_only=False),
     _Library("cuda-python", ("cuda-bindings", "cuda-python"), "every GPU route", "cuda-python"),
-    _Library("CuTe DSL", ("nvidia-cutlass-dsl",), "the cutlass and ozaki routes", "nvidia-cutlass-dsl"),
-    _Library("TVM-FFI", ("apache-tvm-ffi",), "the cutlass and ozaki routes", "apache-tvm-ffi"),
+    _Library(
+        "CuTe DSL", ("nvidia-cutlass-dsl",), "the cutlass, fp16x3 and ozaki routes", "nvidia-cutlass-dsl"
+    ),
+    _Library("TVM-FFI", ("apache-tvm-ffi",), "the cutlass, fp16x3 and ozaki routes", "apache-tvm-ffi"),
     _Library(
         "CuPy",
         ("cupy-cuda13x", "cupy-cuda12x", "cupy"),

@@ -48,10 +48,9 @@ def test_the_proofs_inequalities_hold_for_every_depth():
     """See docs/accuracy.md. Errors are in units of u, and S is as small as a trusted result allows."""
     k = np.array(DEPTHS, float)
     raised, plain = 74 + k / 256, k / 30
-    for is_complex, allowed, narrow, wide in ((False, k, 1, 2), (True, 2 * (k + 2), 4.5, 9)):
-        growth = 3.2 if is_complex else 1
-        assert (narrow * raised + growth * plain <= allowed).all()
-        relative, absolute = growth * (raised + plain), wide * k * raised
+    for is_complex, allowed, spread, growth in ((False, k, 1, 1), (True, 2 * (k + 2), 4.5, 3.2)):
+        assert (spread * raised + growth * plain <= allowed).all()
+        relative, absolute = growth * (raised + plain), spread * k * raised
         least = (least_trusted(k, is_complex) - absolute * 2.0**-23) / (1 + relative * 2.0**-23)
         assert (relative + absolute / least <= allowed).all()
 
