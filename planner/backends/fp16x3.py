@@ -41,10 +41,10 @@ _SQUARE_MAIN_TILE: Final = HopperConfig(256, 128, cluster_n=2)  # For a triangle
 _PITCH_BYTES: Final = 128
 
 # The share of the float16 peak that the GEMMs reach. The portable one lacks Blackwell's instructions.
-_EFFICIENCY: Final = {9: 0.68, 10: 0.15}
+_EFFICIENCY: Final = {9: 0.72, 10: 0.15}
 _PORTABLE_EFFICIENCY: Final = 0.55
 _WRITING_TERMS: Final = 256  # To store a tile takes as long as this many more terms would.
-_LAUNCHES_SECONDS: Final = 7e-5  # With the host's share, which short kernels cannot hide.
+_LAUNCHES_SECONDS: Final = 3e-5  # With the host's share, which short kernels cannot hide.
 
 
 class _Job(NamedTuple):
