@@ -34,7 +34,9 @@ class Arguments(NamedTuple):
     scratch: Int64  # A dynamic schedule's zeroed int32 counter, or room for the parts of fitted tiles.
     alpha: Float64
     beta: Float64
-    scales: Any = None  # For the kernel's a and b: the address of their block scales, and their `Steps`.
+    # For the kernel's a and b: the address of their block scales, and their `Steps`. Or for 4-bit weights,
+    # their `Parts` and `PartSteps`.
+    scales: Any = None
 
 
 def unpacked(spec: GemmSpec, geometry: Geometry, flat: tuple[Any, ...]) -> tuple[Arguments, CUstream]:

@@ -139,12 +139,12 @@ class ThreadBlock:
 
     def stage(self, slot: Int32, side: Side) -> Int32:
         """The address of an operand's part of a stage."""
-        return self.shared + slot * self.stage_bytes + (0 if side.axis == "m" else self.layout.a.bytes)
+        return self.shared + slot * self.stage_bytes + (0 if side.axis == "m" else self.layout.b_start)
 
     @property
     def panel_bytes(self) -> Int32:
         """The distance between b's."""
-        return (self.stage_bytes - self.layout.a.bytes) >> (self.layout.b.panels - 1)
+        return (self.stage_bytes - self.layout.b_start) >> (self.layout.b.panels.bit_length() - 1)
 
     def wait_for_stage(self, position: Position) -> None:
         self.stages.wait_full(position)

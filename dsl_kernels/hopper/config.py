@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import ClassVar, Final, NamedTuple
 
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, ITEMSIZE
+from dsl_kernels.hopper.four_bits import DEEPEST, Weights
 from dsl_kernels.hopper.scaling import BATCH, BATCHES, Scales, StagedScales, pitch_of
 from dsl_kernels.spec import GemmSpec, TileConfig
 
@@ -62,6 +63,19 @@ class ScaledConfig(HopperConfig):
         return f"{super().__str__()}{' widened' * self.widens} scaled"
 
 
+@dataclass(frozen=True)
+class UnpackingConfig(HopperConfig):
+    """a is the bytes of 4-bit weights, which are converted to b's type in registers."""
+
+    depth: int = DEEPEST  # A stage's terms.
+    weights: Weights | None = None
+
+    entry: ClassVar = "dsl_kernels.hopper.kernel:launch_unpacking"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} depth {self.depth} unpacking"
+
+
 class Box(NamedTuple):
     """What one TMA instruction moves: `outer` lines of `inner` contiguous elements, swizzled over a line."""
 
@@ -70,6 +84,7 @@ class Box(NamedTuple):
     outer_axis: str
     outer: int
     itemsize: int
+    swizzled: bool = True
 
     @property
     def line_bytes(self) -> int:
@@ -78,6 +93,11 @@ class Box(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.outer * self.line_bytes
+
+    @property
+    def room(self) -> int:
+        """From one box to the next, as TMA aligns them."""
+        return self.bytes + -self.bytes % LINE_BYTES
 
 
 class Side(NamedTuple):
@@ -95,14 +115,16 @@ class Side(NamedTuple):
     step: int = 0  # If not 0, only as many lines are loaded as a tile needs, in whole steps.
     paired: bool = False  # A gate's two places for each of the result's lie side by side.
     panels: int = 1  # So many such parts, one after the other along k, are as deep as the other operand's.
+    line: int = LINE_BYTES
+    packing: int = 1  # The terms in an item.
 
     @property
     def depth(self) -> int:
-        return LINE_BYTES // self.itemsize
+        return self.line // self.itemsize * self.packing
 
     @property
     def bytes(self) -> int:
-        return self.extent * LINE_BYTES
+        return self.extent * self.line
 
     @property
     def boxes(self) -> list[Box]:
@@ -113,7 +135,7 @@ class Side(NamedTuple):
         lines = [share]
         if self.step:
             lines = [self.step << bit for bit in reversed(range((-(-share // self.step)).bit_length()))]
-        return [Box("k", self.depth, self.axis, count, self.itemsize) for count in lines]
+        return [Box("k", self.depth // self.packing, self.axis, count, self.itemsize) for count in lines]
 
 
 class SharedLayout:
@@ -129,7 +151,10 @@ class SharedLayout:
         step = 0 if spec.gather else config.narrowing
         a = Side("m", config.m, epilogue.halves_m, config.cluster_n, spec.a.contiguous == "k", a_size)
         b = Side("n", config.n, epilogue.halves_n, config.cluster_m, spec.b.contiguous == "k", b_size, step)
-        b = b._replace(panels=b_size // a_size)
+        weights = None
+        if isinstance(config, UnpackingConfig):
+            a, weights = a._replace(line=config.depth // 2, packing=2), config.weights
+        b = b._replace(panels=a.depth // b.depth)
         self.a, self.b = (
             side._replace(halves=1, paired=side.halves > 1) if epilogue.interleaved else side
             for side in (a, b)
@@ -138,7 +163,8 @@ class SharedLayout:
         # rows further down. Where two blocks of accumulators make them, each gives one of the eights.
         self.warp_rows, self.lower = (8, MMA_ROWS // 2) if self.a.paired else (16, 8)
         self.rows, self.columns = config.m // epilogue.halves_m, config.n // epilogue.halves_n  # The result's
-        self.stage_bytes = self.a.bytes + self.b.panels * self.b.bytes
+        self.parts, self.b_start = self._parts(weights)
+        self.stage_bytes = self.b_start + self.b.panels * self.b.bytes
         self.terms = [(name, half) for name in spec.lined_up for half in epilogue.halves_of(name)]
 
         self.scales = self._scales(config) if isinstance(config, ScaledConfig) else {}
@@ -196,9 +222,19 @@ class SharedLayout:
                 start = scales[name].end
         return scales
 
+    def _parts(self, weights: Weights | None) -> tuple[dict[str, tuple[int, Box]], int]:
+        """Where a stage has the boxes of 4-bit weights' scales and zero points, half by half; and then b."""
+        if weights is None:
+            return {}, self.a.bytes
+        parts, start, groups = {}, self.a.bytes, -(-self.a.depth // weights.group)
+        for name, size in weights.itemsizes.items():
+            parts[name] = start, (box := Box("m", self.a.extent // self.a.halves, "k", groups, size, False))
+            start += self.a.halves * box.room
+        return parts, start + -start % (8 * LINE_BYTES)
+
     def fitted_stages(self, columns: int) -> tuple[int, int]:
         """The bytes of a stage for a block's tile of this width, and how many the stages' room then holds."""
-        stage_bytes = self.a.bytes + self.b.panels * columns * LINE_BYTES
+        stage_bytes = self.b_start + self.b.panels * columns * LINE_BYTES
         return stage_bytes, min(self.buffers_start // stage_bytes, MAX_STAGES)
 
     def _out_box(self, spec: GemmSpec) -> Box:
@@ -265,8 +301,7 @@ def refusal(spec: GemmSpec) -> str | None:
         or config.n > 256
     ):
         return "the tile is not made of whole wgmma instructions"
-    # fp8 needs one more block of accumulators, in which each stage is summed.
-    blocks = config.group_rows // MMA_ROWS + (spec.a.dtype in FP8 or spec.promotes)
+    blocks = config.group_rows // MMA_ROWS + _promotes(spec)
     if blocks * config.n // 2 > _MAX_ACCUMULATORS:
         return "the accumulators do not fit in registers"
     if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
@@ -291,7 +326,17 @@ def refusal(spec: GemmSpec) -> str | None:
             return "the tile is not made of whole swizzle patterns"
     if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form in ("list", "ragged_k")):
         return "scales are for fp8 that is not gathered, and not for lists or ragged sums"
-    if layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
+    if isinstance(config, UnpackingConfig):
+        if (
+            config.pingpong
+            or not layout.b.k_major
+            or spec.form not in ("dense", "ragged_n")
+            or epilogue.written
+        ):
+            return (
+                "4-bit weights need cooperative tiles, a b along k, dense or ragged columns, and one result"
+            )
+    elif layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
         return "only scaled fp8 is widened, beside a b that is contiguous along k"
     if blocks * config.n // 2 + _held_registers(layout) > _MAX_SCALED:
         return "the accumulators and scales do not fit in registers"
@@ -306,6 +351,12 @@ def refusal(spec: GemmSpec) -> str | None:
     return None
 
 
+def _promotes(spec: GemmSpec) -> bool:
+    """Whether it needs one more block of accumulators, in which a part of the sum is formed."""
+    weights = getattr(spec.config, "weights", None)
+    return weights.promotes(spec.b.dtype) if weights else spec.a.dtype in FP8 or spec.promotes
+
+
 def _held_registers(layout: SharedLayout) -> int:
     """What a thread holds during a stage's wgmmas, besides sums: its columns' scales, and a widened a."""
     b = layout.scales.get("b")
@@ -317,4 +368,4 @@ def _can_narrow(spec: GemmSpec) -> bool:
     if not spec.fitted:  # Beside ragged rows the store does not bound columns, so they go in whole boxes.
         in_boxes = spec.form == "ragged_m" and whole_lines and spec.config.narrowing % MMA_ROWS == 0
         return spec.form == "ragged_n" or in_boxes
-    return whole_lines and spec.a.dtype in HALF | FP8 and not spec.config.dynamic
+    return whole_lines and spec.b.dtype in HALF | FP8 and not spec.config.dynamic

@@ -15,11 +15,12 @@ from dsl_kernels.arguments import Arguments, Call, unpacked
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.config import SharedLayout, config_of, has_unowned_tiles, refusal
 from dsl_kernels.hopper.consumer import MathGroup
+from dsl_kernels.hopper.four_bits import Parts, PartSteps
 from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp, TermsGatherWarp
 from dsl_kernels.hopper.scales import ScaleWarp
 from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.hopper.tma import Maps, make_maps
-from dsl_kernels.operands import RARE
+from dsl_kernels.operands import PARTS, RARE
 from dsl_kernels.spec import GemmSpec, Geometry
 
 _LOAD_WARP: Final = MATH_WARPS
@@ -43,11 +44,20 @@ def launch_scaled(spec: cutlass.Constexpr, steps: ScaleSteps, geometry: Geometry
     _launch(spec, *_with_scales(spec, steps, geometry, flat))
 
 
+@cute.jit
+def launch_unpacking(
+    spec: cutlass.Constexpr, steps: PartSteps, geometry: Geometry, *flat: _ScaledCall
+) -> None:
+    _launch(spec, *_with_scales(spec, steps, geometry, flat))
+
+
 def _with_scales(
-    spec: GemmSpec, steps: ScaleSteps, geometry: Geometry, flat: tuple[Any, ...]
+    spec: GemmSpec, steps: ScaleSteps | PartSteps, geometry: Geometry, flat: tuple[Any, ...]
 ) -> tuple[Arguments, CUstream]:
     rare = dict(zip(RARE, flat[spec.slots :], strict=False))
     arguments, stream = unpacked(spec, geometry, (*flat[: spec.slots], *flat[spec.slots + len(RARE) :]))
+    if isinstance(steps, PartSteps):
+        return arguments._replace(scales=(Parts(*(rare[f"b_{name}"] for name in PARTS)), steps)), stream
     a, b = (rare[f"{name}_scales"] for name in ("ba" if spec.swapped else "ab"))
     return arguments._replace(scales=((a, steps.a), (b, steps.b))), stream
 
@@ -87,7 +97,7 @@ def hopper_gemm(spec: cutlass.Constexpr, arguments: Arguments, maps: Maps) -> No
     block = ThreadBlock(spec, arguments)
     warp = Int32(cute.arch.make_warp_uniform(cute.arch.warp_idx()))
     if spec.form != "list" and warp == _LOAD_WARP:
-        _prefetch(*maps.a, *maps.b, *maps.terms, maps.out, maps.wide_out)
+        _prefetch(*maps.a, *maps.b, *maps.terms, *maps.parts, maps.out, maps.wide_out)
     block.initialise(warp)
 
     if warp < MATH_WARPS:

@@ -14,6 +14,7 @@ from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
 from dsl_kernels.hopper.pipeline import Position, first_position, wait_for_all
 from dsl_kernels.hopper.scales import Promotion, count_after
+from dsl_kernels.hopper.unpacking import Unpacking
 from schedulers.tile import Tile, count_blocks
 
 
@@ -44,11 +45,13 @@ class Mainloop:
         self.first_line = self.first_row * 2 if layout.a.paired else self.first_row
         self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + self.first_line * LINE_BYTES)
         self.b = wgmma.descriptor(block.stage(Int32(0), layout.b))
+        self.unpacking = Unpacking(block, self.first_line, self.lines) if layout.parts else None
 
     def run(self, place: Place, tile: Tile) -> list[Any]:
         """The tile's sums, from the stages that start at `place`."""
         step, n = self.config.narrowing or self.config.n, self.config.n
-        return self._narrowest(list(range(step, n + 1, step)), place, tile)
+        scaled: Any = self.unpacking.tensor_scales(tile) if self.unpacking else list
+        return scaled(self._narrowest(list(range(step, n + 1, step)), place, tile))
 
     def skip(self, place: Place, tile: Tile) -> Place:
         """Where the next tile starts."""
@@ -80,6 +83,8 @@ class Mainloop:
 
     def _loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         self.block.wait_for_turn(self.group)
+        if self.unpacking:
+            return self.unpacking.run(width, place.stage, tile)
         if self.spec.a.dtype in FP8 or self.spec.promotes:
             return self._promoting_loop(width, place, tile)
         return self._overlapping_loop(width, place.stage, tile)

@@ -36,7 +36,7 @@ class TmaOperand:
     def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
         for offset, inner, outer in self._corners(k):
             end = self.end if self.side.k_major else self.k_end
-            self.view.load(shared + offset * LINE_BYTES, inner, outer, end, barrier, self.peer_mask)
+            self.view.load(shared + offset * self.side.line, inner, outer, end, barrier, self.peer_mask)
 
     def prefetch(self, k: Int32) -> None:
         for _, inner, outer in self._corners(k):
@@ -48,10 +48,33 @@ class TmaOperand:
         for half, start in enumerate(self.starts):
             line = self.share + half * half_extent
             if side.k_major:
-                yield line, k, start + self.share
+                yield line, k >> (side.packing - 1), start + self.share
                 continue
             for offset in range(0, half_extent, side.depth):
                 yield line + offset, start + offset, k + self.share
+
+
+class OperandWithParts:
+    """4-bit weights, with their scales and any zero points. `views` has each one's place in a stage."""
+
+    def __init__(self, values: TmaOperand, views: list[tuple[int, TmaView]], group_shift: Int32) -> None:
+        self.values, self.side, self.group_shift = values, values.side, group_shift
+        self.boxes = [
+            (offset + half * view.box.room, view, row)
+            for offset, view in views
+            for half, row in enumerate(values.starts)
+        ]
+        self.bytes = values.bytes + sum(view.box.bytes for _, view, _ in self.boxes)
+
+    def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
+        self.values.load(shared, k, barrier)
+        for offset, view, row in self.boxes:
+            view.load(shared + offset, row, k >> self.group_shift, row, barrier, None)
+
+    def prefetch(self, k: Int32) -> None:
+        self.values.prefetch(k)
+        for _, view, row in self.boxes:
+            view.prefetch(row, k >> self.group_shift)
 
 
 class NarrowedOperand:
@@ -113,9 +136,14 @@ class GatheredOperand:
             for start in range(0, side.extent, 2 * _TURN)
         ]
 
-    @cute.jit
-    def load(self, shared: Int32, k: Int32, barrier: Int32) -> None:
+    def load(self, shared: Int32, k: Int32, barrier: Int32, panel_bytes: Int32) -> None:
         """Every lane arrives on the barrier once its copies have landed."""
+        for panel in range(self.side.panels):
+            self._copy_panel(shared + panel * panel_bytes, k + panel * self.side.depth)
+        _arrive_when_copied(barrier)
+
+    @cute.jit
+    def _copy_panel(self, shared: Int32, k: Int32) -> None:
         address = self.address + Int64(k) * self.side.itemsize
         # The swizzle repeats every eight lines.
         target = (
@@ -124,7 +152,6 @@ class GatheredOperand:
         for start in cutlass.range_constexpr(0, self.side.extent, _TURN):
             if self.lines_left > start:
                 self._copy_batch(start, address, target, k >= self.k_end)
-        _arrive_when_copied(barrier)
 
     def _copy_batch(self, start: int, address: Int64, target: Int32, zeros: Boolean) -> None:
         register, batch = divmod(start // _TURN, 2)

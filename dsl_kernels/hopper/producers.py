@@ -7,10 +7,16 @@ import cutlass
 from cutlass import Int32, cute
 
 from dsl_kernels import ptx
-from dsl_kernels.arguments import make_scheduler, report_bad_boundaries
+from dsl_kernels.arguments import Group, make_scheduler, report_bad_boundaries
 from dsl_kernels.hopper.block import ThreadBlock
 from dsl_kernels.hopper.config import LINE_BYTES
-from dsl_kernels.hopper.operands import GatheredOperand, GatheredTerms, NarrowedOperand, TmaOperand
+from dsl_kernels.hopper.operands import (
+    GatheredOperand,
+    GatheredTerms,
+    NarrowedOperand,
+    OperandWithParts,
+    TmaOperand,
+)
 from dsl_kernels.hopper.pipeline import Position, arrive_expecting, first_position
 from dsl_kernels.hopper.tma import Maps, TmaView
 from schedulers.tile import DONE, Block, Tile
@@ -102,16 +108,27 @@ class LoadWarp(_StageFiller):
             ("a", maps.a, block.layout.a, block.rank_n, block.same_rows << block.team_start),
             ("b", maps.b, block.layout.b, block.rank_m, block.same_columns << block.team_start),
         ][: 1 if block.spec.gather else 2]
+        self.part_maps = maps.parts
         self.weights = 0 if block.spec.swapped else 1
 
     def _operands(self, tile: Tile) -> list[Any]:
-        spec, group, operands = self.block.spec, self.block.group(tile), []
+        spec, group, operands = self.block.spec, self.block.group(tile), list[Any]()
         for place, (name, maps, side, peer, peer_mask) in enumerate(self.sources):
             once = group.arguments.geometry.fit.reads_once if spec.fitted and place == self.weights else None
             views = [TmaView(spec, *each, name, group, once) for each in zip(maps, side.boxes, strict=True)]
             kind = NarrowedOperand if side.step else TmaOperand
             operands.append(kind(side, views, group, tile, peer, peer_mask))
+        if self.part_maps:
+            operands[0] = self._with_parts(operands[0], group)
         return operands
+
+    def _with_parts(self, values: Any, group: Group) -> OperandWithParts:
+        steps, views = group.arguments.scales[1], []
+        for tensor_map, (name, (start, box)) in zip(
+            self.part_maps, self.block.layout.parts.items(), strict=True
+        ):
+            views.append((start, TmaView(self.block.spec, tensor_map, box, name, group)))
+        return OperandWithParts(values, views, Int32(steps.group_shift))
 
     @cute.jit
     def _while_waiting(self, tile: Tile) -> None:
@@ -152,7 +169,8 @@ class GatherWarp(_StageFiller):
         return [GatheredOperand(self.block.spec, self.side, self.block.group(tile), tile, self.warp)]
 
     def _load(self, operands: list[Any], slot: Int32, k: Int32) -> None:
-        operands[0].load(self.block.stage(slot, self.side), k, self.block.stages.full(slot))
+        block = self.block
+        operands[0].load(block.stage(slot, self.side), k, block.stages.full(slot), block.panel_bytes)
 
 
 class TermsGatherWarp(GatherWarp):

@@ -16,8 +16,8 @@ from cutlass.tensor_utils import TensorMapManager, TensorMapUpdateMode
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
-from dsl_kernels.hopper.config import Box, SharedLayout, has_unowned_tiles, ragged_axis
-from dsl_kernels.operands import RESULT_SHAPED, SLOT, WIDE
+from dsl_kernels.hopper.config import Box, SharedLayout, has_unowned_tiles, layout_of, ragged_axis
+from dsl_kernels.operands import PARTS, RESULT_SHAPED, SLOT, WIDE
 from dsl_kernels.spec import GemmSpec, ListRecord
 
 _RANGE: Final = 2**30
@@ -39,6 +39,7 @@ class Maps(NamedTuple):
     out: TensorMap | None
     terms: tuple[TensorMap, ...]
     wide_out: TensorMap | None
+    parts: tuple[TensorMap, ...]  # Of 4-bit weights.
 
 
 def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Maps:
@@ -50,6 +51,7 @@ def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Map
         make("out", box) if box else None,
         tuple(make(name, box) for name in spec.lined_up),
         make("wide_out", box) if spec.epilogue.written else None,
+        tuple(make(name, box) for name, (_, box) in layout.parts.items()),
     )
 
 
@@ -60,15 +62,23 @@ def _bounded_axis(spec: GemmSpec, name: str) -> str | None:
     return "k" if ragged_axis(spec) == "k" and name in ("a", "b") else None
 
 
+def _strides(arguments: Arguments, name: str) -> Any:
+    return getattr(arguments.scales[1] if name in PARTS else arguments.geometry.strides, name)
+
+
 def _make_map(spec: GemmSpec, arguments: Arguments, name: str, box: Any, peers: int = 1) -> TensorMap:
     geometry, epilogue = arguments.geometry, spec.epilogue
-    strides = getattr(geometry.strides, name)
+    strides = _strides(arguments, name)
     stride = strides.row if box.outer_axis == ("k" if name == "b" else "m") else strides.col
     extents = {"m": geometry.m, "n": geometry.n, "k": geometry.k}
     if name in WIDE:
         extents.update(m=geometry.m * len(epilogue.halves_of(name)))
     elif name not in RESULT_SHAPED:
         extents.update(m=geometry.m * epilogue.halves_m, n=geometry.n * epilogue.halves_n)
+    if name in PARTS:
+        extents.update(k=((geometry.k - 1) >> arguments.scales[1].group_shift) + 1)
+    elif name == "a" and layout_of(spec).a.packing > 1:
+        extents.update(k=(geometry.k + 1) >> 1)
     bounded = _bounded_axis(spec, name)
     modes: list[Any] = [
         (_RANGE if axis == bounded else Int32(extents[axis]), step)
@@ -85,7 +95,7 @@ def _make_map(spec: GemmSpec, arguments: Arguments, name: str, box: Any, peers: 
     layout = cute.make_layout(shape, stride=steps)
     pointer = cute.make_ptr(
         _STORAGE[box.itemsize],
-        getattr(arguments.addresses, name),
+        getattr(arguments.scales[0] if name in PARTS else arguments.addresses, name),
         cutlass.AddressSpace.gmem,
         assumed_align=16,
     )
@@ -138,7 +148,7 @@ class TmaView:
         else:
             geometry = group.arguments.geometry
             entry = Int32(group.index) + Int32(geometry.batches) * (group.split if name == "out" else 0)
-            self.entry = ptx.select(getattr(geometry.strides, name).batch != 0, entry, 0)
+            self.entry = ptx.select(_strides(group.arguments, name).batch != 0, entry, 0)
 
     def load(
         self, shared: Int32, inner: Int32, outer: Int32, end: Int32, barrier: Int32, blocks: Any
@@ -170,7 +180,12 @@ class TmaView:
         gBox = cute.local_tile(
             mShifted[(None, None, *[0] * (len(corner) - 2))], (box.inner, box.outer), (0, 0)
         )
-        pointer = cute.make_ptr(_STORAGE[box.itemsize], shared, cutlass.AddressSpace.smem, assumed_align=1024)
+        pointer = cute.make_ptr(
+            _STORAGE[box.itemsize],
+            shared,
+            cutlass.AddressSpace.smem,
+            assumed_align=1024 if box.swizzled else 128,
+        )
         sBox = cute.make_tensor(cute.recast_ptr(pointer, _swizzle(box)), _box_layout(box))
         return cpasync.tma_partition(
             self.map.atom, 0, cute.make_layout(1), cute.group_modes(sBox, 0, 2), cute.group_modes(gBox, 0, 2)
@@ -182,7 +197,7 @@ def _unit(box: Box, bounded: str) -> int:
 
 
 def _swizzle(box: Box) -> cute.Swizzle:
-    return cute.make_swizzle((box.line_bytes // 16).bit_length() - 1, 4, 3)
+    return cute.make_swizzle((box.line_bytes // 16).bit_length() - 1 if box.swizzled else 0, 4, 3)
 
 
 def _box_layout(box: Box) -> cute.Layout:

@@ -56,8 +56,10 @@ def multiply(
     return ptx.asm("\n".join([*lines, "}"]), inputs=[a, b, accumulate], tied=sums)
 
 
-def multiply_registers(dtype: str, sums: list[Any], a: list[list[Int32]], panels: list[Int32]) -> list[Any]:
-    """Start, and commit, `sums` = a times b. a has four registers for each step, and b lies along k."""
+def multiply_registers(
+    dtype: str, sums: list[Any], a: list[list[Int32]], panels: list[Int32], adds: bool = False
+) -> list[Any]:
+    """Start, and commit, `sums` (+)= a times b. a has four registers for each step, and b lies along k."""
     count, kind = len(sums), ELEMENTS[dtype].ptx
     instruction = f"wgmma.mma_async.sync.aligned.m{MMA_ROWS}n{2 * count}k16.f32.{kind}.{kind}"
     lines = ["{ .reg .b32 low; .reg .b64 b; wgmma.fence.sync.aligned;"]
@@ -66,7 +68,9 @@ def multiply_registers(dtype: str, sums: list[Any], a: list[list[Int32]], panels
         lines.append(f"add.s32 low, ${count + panel}, {place * LINE_BYTES // STEPS // 16};")
         lines.append(f"mov.b64 b, {{low, {_DESCRIPTOR_HIGH}}};")
         own = ptx.operands(count + len(panels) + 4 * step, 4)
-        lines.append(f"{instruction} {{{ptx.operands(0, count)}}}, {{{own}}}, b, {int(step > 0)}, 1, 1, 0;")
+        lines.append(
+            f"{instruction} {{{ptx.operands(0, count)}}}, {{{own}}}, b, {int(adds or step > 0)}, 1, 1, 0;"
+        )
     lines.append("wgmma.commit_group.sync.aligned; }")
     return ptx.asm("\n".join(lines), inputs=[*panels, *(each for four in a for each in four)], tied=sums)
 

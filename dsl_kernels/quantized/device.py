@@ -1,6 +1,7 @@
 """The kernels. Every access is predicated by its own element's place, so none leaves its array."""
 
 from functools import reduce
+from operator import or_
 from typing import Any
 
 import cutlass
@@ -24,6 +25,7 @@ from dsl_kernels.quantized.specs import (
     Stack,
     Walk,
 )
+from dsl_kernels.quantized.weaving import places_of
 from dsl_kernels.rows.memory import Strip
 from schedulers.tile import count_blocks, divide
 
@@ -158,6 +160,8 @@ def _expand_share(spec: Expand, share: _Share, stacks: Any, zero_point: Float64,
 
 def _codes(spec: Expand, share: _Share, values: Stack, row: Int32, wanted: Boolean) -> list[Any]:
     """The bits of each element of a strip."""
+    if spec.woven:
+        return _woven_codes(spec, share, values, row, wanted)
     bits, column = CODES[spec.dtype].bits if spec.dtype in CODES else 8 * ITEMSIZE[spec.dtype], share.column
     size, mask = max(bits // 8, 1), (1 << bits) - 1
     address = share.at(values, size, row, column >> 1 if bits == 4 else column)
@@ -166,6 +170,25 @@ def _codes(spec: Expand, share: _Share, values: Stack, row: Int32, wanted: Boole
         return [(item >> ((column & 1) * 4)) & mask if bits == 4 else item]
     words = Strip("int32", spec.strip * bits // 32).load_words(address, wanted)
     return [(word >> shift) & mask for word in words for shift in range(0, 32, bits)]
+
+
+def _woven_codes(spec: Expand, share: _Share, values: Stack, row: Int32, wanted: Boolean) -> list[Any]:
+    run, pair = (share.column >> 5) * 16, (share.column >> 3) & 3
+    places = [  # A byte of the constant for each pair.
+        (Int32(int.from_bytes(bytes(each), "little")) >> (8 * pair)) & 31
+        for each in zip(*places_of(spec.dtype), strict=True)
+    ]
+    if spec.strip == 1:
+        first = run + (share.column & 6) * 2
+        items = [ptx.load_bits(1, share.at(values, 1, row, first + at), wanted) << 8 * at for at in range(4)]
+        sources = [(reduce(or_, items), (share.column & 1) * 16)]
+    else:
+        words = Strip("int32", 4).load_words(share.at(values, 1, row, run), wanted)
+        sources = [(word, half) for word in words for half in (0, 16)]
+    return [
+        reduce(or_, [((word >> (place ^ half)) & 1) << bit for bit, place in enumerate(places)])
+        for word, half in sources
+    ]
 
 
 def decode(dtype: str, bits: Any, number: Any) -> Any:

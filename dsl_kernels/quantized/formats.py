@@ -49,11 +49,12 @@ class Format(NamedTuple):
     odd: bool = False  # The last byte along that axis holds only one.
     zero_point: float = 0.0
     tensor_scale: float = 1.0
+    woven: bool = False  # `prepare` has reordered the bits along the packed axis: see `weaving`.
     precision: str = "strict"  # Inside a layer: that of the products which have this weight.
 
     def __str__(self) -> str:
         block = " x ".join("all" if extent == WHOLE else str(extent) for extent in self.block)
-        return f"{self.dtype} in blocks of {block}"
+        return f"{self.dtype} in blocks of {block}{', woven' * self.woven}"
 
     def transposed(self) -> "Format":
         packed = -3 - self.packed if self.packed else 0
@@ -66,6 +67,7 @@ class Format(NamedTuple):
             self.odd,
             self.zero_point,
             self.tensor_scale,
+            self.woven,
             self.precision,
         )
 

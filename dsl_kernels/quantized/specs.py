@@ -55,6 +55,7 @@ class Expand:
     strip: int  # 1 or WIDE
     boundary_dtype: str | None = None  # With boundaries, it leaves out the matrices of empty groups.
     limited: bool = False
+    woven: bool = False  # A WIDE strip then reads its whole run, which must be aligned.
 
     @property
     def arithmetic(self) -> str:

@@ -180,7 +180,7 @@ def prepare(x: Any, side: Literal["a", "b"]) -> Any:
 
     Later changes to `x` do not reach it. On a GPU, the first product by the CRT scheme leaves its residues
     with the snapshot, and later products with the same count of moduli reuse them. A `Quantized` gives
-    another, whose values lie as the kernels read that operand.
+    another, whose arrays lie as the kernels read that operand.
     """
     return uncompiled(_repacked if isinstance(x, Coded) else prepared.snapshot_of, x, side)
 
@@ -191,7 +191,7 @@ def _repacked(q: Coded, side: str) -> Coded:
     prepared.check_side(side)
     transposes = q.is_column_major if q.format.packed else side == "b"
     by_rows = q.mT if transposes else q
-    copy = q._of(repacked(by_rows), by_rows.format)
+    copy = q._of(*repacked(by_rows, is_weight=transposes and side == "b"))
     return copy.mT if transposes else copy
 
 

@@ -20,16 +20,19 @@ from planner.ops import quantized
 
 def _text(format: Format) -> str:
     """An operator takes no objects. torch.compile may have made symbols of the numbers."""
-    dtype, scale_dtype, block, packed, odd, *floats, precision = format
-    numbers = [f"{guard_scalar(number)}" for number in (*block, packed, 1 if odd else 0, *floats)]
+    dtype, scale_dtype, block, packed, odd, *floats, woven, precision = format
+    numbers = [
+        f"{guard_scalar(number)}" for number in (*block, packed, 1 if odd else 0, *floats, 1 if woven else 0)
+    ]
     return " ".join([dtype, scale_dtype, precision, *numbers])
 
 
 @lru_cache(maxsize=256)
 def _format(text: str) -> Format:
-    dtype, scale_dtype, precision, rows, columns, packed, odd, zero, factor = text.split()
+    dtype, scale_dtype, precision, rows, columns, packed, odd, zero, factor, woven = text.split()
     block = int(rows), int(columns)
-    return Format(dtype, scale_dtype, block, int(packed), odd == "1", float(zero), float(factor), precision)
+    numbers = float(zero), float(factor)
+    return Format(dtype, scale_dtype, block, int(packed), odd == "1", *numbers, woven == "1", precision)
 
 
 @Operator

@@ -105,6 +105,7 @@ class Expansion:
     def kernel(self, device: Device) -> jit.Kernel:
         (values, _, zero_points, tensor_scale), format, columns = self.arrays, self.format, self.shape[-1]
         size = WIDE // 2 if format and format.packed else min(WIDE * values.itemsize, FULL_ALIGNMENT)
+        size = FULL_ALIGNMENT if format and format.woven else size
         steps = values.alignment, *(stride * values.itemsize for stride in values.strides[:-1])
         is_wide = (
             columns % WIDE == 0
@@ -122,6 +123,7 @@ class Expansion:
             WIDE if is_wide else 1,
             self.offsets.dtype if self.offsets else None,
             device.sm_limit > 0,
+            bool(format and format.woven),
         )
         return jit.Kernel(spec.entry, spec, device.arch)
 

@@ -9,6 +9,7 @@ import numpy as np
 from dsl_kernels.elements import FP8
 from dsl_kernels.quantized.formats import CODES, E2M1, E2M1_SIZES, POWER_OF_TWO, Format, nearest_e2m1
 from dsl_kernels.quantized.specs import LEAST_SCALE, arithmetic
+from dsl_kernels.quantized.weaving import rewoven
 from planner.model.layouts import numpy_dtype
 from planner.model.pieces import pieces
 
@@ -45,6 +46,8 @@ def expand(
     with np.errstate(all="ignore"):
         for piece in pieces(out.shape[:-1], columns):
             codes = values[piece].view(np.uint8)
+            if format.woven:
+                rewoven(codes, codes := np.empty(codes.shape, np.uint8), format.dtype, weaves=False)
             if format.packed:
                 pairs = np.stack((codes & 15, codes >> 4), -1)
                 codes = pairs.reshape(*codes.shape[:-1], 2 * codes.shape[-1])[..., :columns]

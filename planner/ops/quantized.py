@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dsl_kernels.hopper.four_bits import can_unpack
 from dsl_kernels.quantized.formats import Format
+from dsl_kernels.quantized.weaving import RUN, rewoven
 from planner.arrays import HOST_INDEX
 from planner.arrays.coded import PART_NAMES, Coded
 from planner.backends import coding, host, host_coding
@@ -65,14 +67,48 @@ def results_of(shape: Sequence[int], format: Format) -> list[tuple[tuple[int, ..
     return [((*shape[:-2], *format.extents(part, *shape[-2:])), dtype) for part, dtype in kinds]
 
 
-def repacked(q: Coded) -> tuple[Array, ...]:
-    """Copies of the arrays. The values' rows are contiguous, and aligned as TMA needs them."""
+def repacked(q: Coded, is_weight: bool) -> tuple[tuple[Array, ...], Format]:
+    """Copies of the arrays. The values' rows are contiguous, and aligned as TMA needs them.
+
+    `is_weight` says that the rows are the K of a b. With 4 bits, all then lies as Hopper reads it.
+    """
     rows, values, *others = adopt(**dict(zip(PART_NAMES, q.arrays, strict=True)))
-    *leading, length = values.shape
-    copy = rows.empty((*leading, round_up(length, FULL_ALIGNMENT)), dtype_of(values))[..., :length]
+    zero_dtype = None if others[1] is None else dtype_of(others[1])
+    is_for_hopper = rows.device == HOST_INDEX or driver.facts(rows.device).capability == (9, 0)
+    if not (is_weight and is_for_hopper and can_unpack(q.format.transposed(), q.shape[-1], zero_dtype)):
+        return (
+            _padded(rows, values),
+            *(None if x is None else _laid(rows, [x], -1) for x in others),
+        ), q.format
+    by_block = (None if x is None else _padded(rows, x.swapaxes(-1, -2)).swapaxes(-1, -2) for x in others[:2])
+    factor = None if others[2] is None else _laid(rows, others[2:], -1)
+    format = q.format._replace(woven=q.shape[-1] % RUN == 0)
+    return (_padded(rows, _in_order_of(format, q, rows, values)), *by_block, factor), format
+
+
+def unwoven(q: Coded) -> Coded:
+    """The same elements, with values that lie as a checkpoint has them."""
+    if q.format.packed == -2:
+        return unwoven(q.mT).mT
+    (rows, values), format = adopt(values=q.arrays[0]), q.format._replace(woven=False)
+    return q._of((_in_order_of(format, q, rows, values), *q.arrays[1:]), format)
+
+
+def _in_order_of(format: Format, q: Coded, rows: Rows, values: Array) -> Array:
+    if format.woven == q.format.woven:
+        return values
     with driver.on_device(rows.device):
-        copy[...] = values
-    return copy, *(None if x is None else _laid(rows, [x], -1) for x in others)
+        rewoven(rows.contiguous(values), out := rows.empty(values.shape, "uint8"), format.dtype, format.woven)
+    return out
+
+
+def _padded(rows: Rows, array: Array) -> Array:
+    *leading, length = array.shape
+    room = round_up(length, FULL_ALIGNMENT)
+    copy = rows.empty((*leading, room), dtype_of(array))[..., :length]
+    with driver.on_device(rows.device):
+        copy[...] = array
+    return copy
 
 
 def joined(parts: Sequence[Coded], axis: int) -> tuple[tuple[Array, ...], Format]:
@@ -128,7 +164,7 @@ def _kind(part: Coded, axis: int) -> tuple[Any, ...]:
     """What must be the same in all parts."""
     format, types = part.format, map(dtype_of, part.arrays[:2])
     block = _without(format.block, axis) if axis >= -2 else format.block
-    return format.dtype, format.scale_dtype, format.packed, block, *types
+    return format.dtype, format.scale_dtype, format.packed, format.woven, block, *types
 
 
 def _is_array(value: Any) -> bool:

@@ -138,7 +138,7 @@ def tuned_choice(
 
 
 def _allowed(problem: Problem, backends: Sequence[Backend], backend: Any) -> Sequence[Backend]:
-    from planner.backends.cutlass.scaled import for_quantised
+    from planner.backends.cutlass.unpacking import for_quantised
     from planner.backends.gathering import GatherFirst
 
     allowed = tuple(map(for_quantised, backends)) if problem.formats else backends

@@ -8,8 +8,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from dsl_kernels.elements import COMPLEX, INTEGER_RANGE
-from dsl_kernels.operands import EXTRAS, OPERANDS, OUT, RARE, RESULT_SHAPED, C, number_as_address
+from dsl_kernels.elements import COMPLEX, FP8, INTEGER_RANGE
+from dsl_kernels.operands import ARRAYS_OF, EXTRAS, OPERANDS, OUT, RARE, RESULT_SHAPED, C, number_as_address
+from dsl_kernels.quantized.formats import WHOLE
+from planner.backends import host, host_coding
 from planner.backends.base import Candidate, sized_groups
 from planner.backends.cutlass.scaled_menu import unscaled
 from planner.gpu import driver
@@ -35,7 +37,8 @@ class _Array:
 
     def __init__(self, problem: Problem, name: str, copies: int, allocate: Allocate, stream: int) -> None:
         self.operand: Operand = problem[name]
-        self.shape = problem.shape_of(name)
+        self.shape, self._format = problem.shape_of(name), problem.format_of(name)
+        self._has_zero_points = name in ARRAYS_OF and problem[f"{name}_zero_points"] is not None
         operand, size = self.operand, self.operand.itemsize
         low, high = problem.layout_of(name).span
         self._origin = -low + (operand.alignment + low) % FULL_ALIGNMENT
@@ -70,6 +73,24 @@ class _Array:
     def made_up(self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         return self._pattern[self._places(matrix, rows, columns) % _PERIOD]
 
+    def elements(self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """What the made-up items stand for. A quantised operand's other arrays hold ones."""
+        if (format := self._format) is None:
+            return self.made_up(matrix, rows, columns)
+        read, kept = [rows, columns], list[Any]([slice(None)] * 2)
+        if format.packed:  # Whole lines, as they may be woven.
+            kept[format.packed], read[format.packed] = (
+                read[format.packed],
+                np.arange(self.shape[format.packed]),
+            )
+        values, one = self.made_up(matrix, *read), np.ones((1, 1))
+        arrays, out = (
+            (values, one, one if self._has_zero_points else None, None),
+            np.empty(format.elements(values.shape)),
+        )
+        host_coding.expand(arrays, format._replace(block=(WHOLE, WHOLE)), out, host.convert)
+        return out[tuple(kept)]
+
     def fetched(
         self, matrix: tuple[int, ...], rows: np.ndarray, columns: np.ndarray, stream: int
     ) -> np.ndarray:
@@ -88,7 +109,6 @@ class Specimen:
             _Array(problem, name, 1, allocate, stream).address(0) if problem[name] else 0
             for name in (RARE if problem.formats else ())
         ]
-        problem = unscaled(problem) if problem.formats else problem
         self._problem, self._stream = problem, stream
         self._members = problem.members or (problem,)
         self.copies = copies_beyond_l2(problem.bytes_of("a") + problem.bytes_of("b"), l2_bytes)
@@ -141,11 +161,12 @@ class Specimen:
             if member.gate == "interleaved":
                 wide = np.stack([2 * columns, 2 * columns + 1], -1).ravel()
             cuts = {"a": (rows, terms), "b": (terms, wide), **dict.fromkeys(RESULT_SHAPED, (rows, columns))}
-            cut = {n: _doubled(x.made_up(matrix, *cuts.get(n, (rows, wide)))) for n, x in arrays.items()}
+            cut = {n: _doubled(x.elements(matrix, *cuts.get(n, (rows, wide)))) for n, x in arrays.items()}
             cut |= {name: cut[name].conj() for name in member.conjugated}
             a, b, _ = (cut.pop(name) for name in ("a", "b", "out"))
             cut = dict.fromkeys(EXTRAS, np.array(_SCALAR)) | cut
-            expected = of_product(member, len(b), a @ b, abs(a) @ abs(b), cut, *_scalars(member))
+            judged = unscaled(member) if member.formats else member
+            expected = of_product(judged, len(b), a @ b, abs(a) @ abs(b), cut, *_scalars(member))
             found = _doubled(arrays["out"].fetched(matrix, rows, columns, self._stream))
             if member.triangle:
                 found = np.where(is_within(member.triangle, rows[:, None], columns), found, expected.values)
@@ -188,9 +209,11 @@ def _scalars(problem: Problem) -> tuple[float, float]:
 
 def _pattern(problem: Problem, name: str) -> np.ndarray:
     """Full-width random values, since a GPU draws less power on simple ones and so runs them faster."""
-    if format := problem.format_of(name):  # Scales of 1 leave the product of the values.
-        return np.ones(_PERIOD, numpy_dtype(format.scale_dtype))
-    dtype, generator = problem[name].dtype, np.random.default_rng(OPERANDS.index(name))
+    dtype, format = problem[name].dtype, problem.format_of(name)
+    if format and name in RARE:
+        return np.ones(_PERIOD, numpy_dtype(format.scale_dtype if name.endswith("scales") else dtype))
+    dtype = format.dtype if format and format.dtype in FP8 else dtype
+    generator = np.random.default_rng(OPERANDS.index(name))
     if dtype in INTEGER_RANGE:
         low, high = INTEGER_RANGE["int8" if dtype == "int32" else dtype]
         return generator.integers(low, high + 1, _PERIOD).astype(dtype)

@@ -59,6 +59,20 @@ def test_compiled_whole(dynamic):
     torch.testing.assert_close(*results)
 
 
+def test_woven_weights_are_traced_whole_and_differentiated():
+    w = mxfp4((2, 32, 32)).on("torch-cpu").mT
+    ids, shares = torch.tensor([[0], [1], [1]]), torch.ones(3, 1)
+
+    def layer(x, w):
+        return planner.moe(planner.matmul(x, w[1]), w, w, ids, shares, activation="relu")
+
+    found, compiled = [], torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for function, weights in ((layer, w), (compiled, planner.prepare(w, "b"))):
+        y = function(leaf := torch.linspace(-1, 1, 96).reshape(3, 32).requires_grad_(), weights)
+        found.append((y, *torch.autograd.grad(y.sum(), leaf)))
+    torch.testing.assert_close(*found)
+
+
 def test_precision_fp8_is_traced_whole():
     w = [fp8_blocks((2, 128, 128), seed=seed).on("torch-cpu").mT for seed in range(2)]
     x, ids, shares = torch.randn(3, 128).bfloat16(), torch.tensor([[0], [1], [1]]), torch.ones(3, 1)

@@ -15,9 +15,10 @@ pytest.importorskip("cutlass")
 
 
 def weights(*shape, make=Array):
+    """In blocks so short that no GEMM kernel reads them."""
     *stack, n, k = shape
-    values, scales = make((*stack, n, k // 2), "uint8"), make((*stack, n, k // 32), "uint8")
-    return Quantized(values, scales, block=(1, 32), dtype="float4_e2m1fn", scale_dtype="float8_e8m0fnu").mT
+    values, scales = make((*stack, n, k // 2), "uint8"), make((*stack, n, k // 8), "uint8")
+    return Quantized(values, scales, block=(1, 8), dtype="float4_e2m1fn", scale_dtype="float8_e8m0fnu").mT
 
 
 @pytest.fixture
@@ -52,11 +53,11 @@ def test_kernels_predicate_every_access_and_keep_subnormals(spec):
 def test_a_plan_says_what_it_expands_and_what_that_costs():
     x, exact = Spec((64, 4096), "bfloat16"), weights(1024, 4096, make=Spec)
     plan = planner.plan(x, exact, target="h100")
-    assert "bfloat16 x float4_e2m1fn in blocks of 32 x 1 -> bfloat16" in plan.explain()
+    assert "bfloat16 x float4_e2m1fn in blocks of 8 x 1 -> bfloat16" in plan.explain()
     assert f"expands b to bfloat16 ({2 * 1024 * 4096} bytes) in each call" in plan.explain()
     assert plan.workspace_size >= 2 * 1024 * 4096 and "expanding" not in plan.guarantee.bound
 
-    rounded = Quantized(Spec((4096, 1024), "float8_e4m3fn"), Spec((64, 16), "float32"), block=(64, 64))
+    rounded = Quantized(Spec((4096, 1024), "float8_e4m3fn"), Spec((512, 16), "float32"), block=(8, 64))
     assert "plus (2^-8 + 2^-21) (|A||B|)" in planner.plan(x, rounded, target="h100").guarantee.bound
     assert planner.plan(Spec((64, 4096), "float16"), rounded, target="h100").guarantee.multiply == "tf32"
     assert "plus 2^-21 (|A||B|)" in planner.plan(x, rounded, backend="host").guarantee.bound
@@ -81,7 +82,7 @@ def test_new_row_counts_reuse_the_choice(launched, monkeypatch, dtype):
     *copies, product = launched
     assert [each.arguments[0].rows for each in copies] == [699, 1024][dtype == "bfloat16" :]
     _, values, scales, _, _, copy, *_ = copies[-1].arguments
-    assert (values, scales) == ((b.values.address, 0, 256, 1), (b.scales.address, 0, 16, 1))
+    assert (values, scales) == ((b.values.address, 0, 256, 1), (b.scales.address, 0, 64, 1))
     addresses = product.arguments[1:-5]
     assert (len(addresses), addresses[B], addresses[OUT]) == (OUT + 1, copy.address, out.address)
 

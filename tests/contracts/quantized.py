@@ -237,6 +237,23 @@ class QuantizedContract:
             same(library.read(prepared.dequantize()), sample.elements(np.float32))
             assert prepared.is_column_major == (side == "b" and not is_packed(sample.dtype))
 
+    @pytest.mark.parametrize(
+        "sample", [mxfp4((2, 72, 96)), Sample.drawn((2, 8, 64), "int4", (1, 16), zeros="uint8")]
+    )
+    def test_woven_weights_keep_their_meaning(self, library, sample):
+        q, elements = sample.on(library).mT, sample.elements(np.float32).mT
+        prepared, x = planner.prepare(q, "b"), normal((5, len(elements[0])), "float32")
+        assert prepared.format.woven and prepared.shape == q.shape
+        for each in (
+            prepared,
+            planner.prepare(prepared, "b"),
+            planner.Quantized.stack([prepared[0], prepared[1]]),
+        ):
+            same(library.read(each.dequantize()), elements)
+        assert_product(library.read(planner.matmul(put(library, x), prepared[1])), x, elements[1], "float32")
+        with pytest.raises(planner.InvalidProblemError, match="must agree"):
+            planner.Quantized.stack([q, prepared])
+
     def test_out_may_lie_over_the_scales(self, library):
         weight, x = Sample.drawn((8, 64), "int8", (1, 8)), normal((8, 64), "bfloat16")
         q = weight.on(library)

@@ -2,7 +2,7 @@
 
 from typing import Any, Final
 
-from dsl_kernels.hopper.config import LINE_BYTES, MOST_IN_A_CLUSTER, layout_of
+from dsl_kernels.hopper.config import MOST_IN_A_CLUSTER, layout_of
 from dsl_kernels.spec import Fit, GemmSpec, Geometry
 from planner.backends.cutlass.routes import Choice, IllegalChoiceError
 from planner.model.devices import Device
@@ -63,6 +63,6 @@ def fitted(geometry: Geometry, spec: GemmSpec, choice: Choice, device: Device) -
         readers, lines = pieces, config.m * config.cluster_m
     rows = geometry.n if choice.swapped else geometry.m
     early = next(size for most, size in _EARLY_BYTES if rows <= most)
-    early //= ceil_div(clusters, readers) * max(lines, 1) * LINE_BYTES
+    early //= ceil_div(clusters, readers) * max(lines, 1) * layout.a.line
     fit = Fit(pieces, whole, teams, *layout.fitted_stages(steps * config.narrowing), early, int(readers == 1))
     return geometry._replace(blocks=clusters * config.cluster, splits=splits, fit=fit)

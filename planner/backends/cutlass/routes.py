@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from dsl_kernels import gemm, jit, split_sum
 from dsl_kernels.hopper.config import part_bytes
+from dsl_kernels.hopper.four_bits import PartSteps
 from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec, Geometry, ListRecord, OperandSpec, TileConfig
@@ -129,7 +130,8 @@ class Route:
     geometry: Geometry
     finish: Finish | None
     sm_limit: int
-    scales: ScaleSteps | None = None
+    scales: ScaleSteps | PartSteps | None = None
+    part_packs: tuple[tuple[str, Pack], ...] = ()  # Copies of RARE operands, by name.
 
     def reporting_overflow(self, address: int) -> Route:
         finish = self.finish and replace(
@@ -145,6 +147,7 @@ class Route:
             "a": self.packs[0].nbytes if self.packs[0] else 0,
             "b": self.packs[1].nbytes if self.packs[1] else 0,
             "parts": self.finish.parts_bytes if self.finish else 0,
+            **{name: pack.nbytes for name, pack in self.part_packs},
         }
         starts, total = {}, 0
         for name, size in sizes.items():
@@ -155,9 +158,13 @@ class Route:
     def _streamed_bytes(self) -> int:
         return self.geometry.blocks * part_bytes(self.choice.config)
 
+    @property
+    def copies(self) -> list[Pack]:
+        return [*filter(None, self.packs), *(pack for _, pack in self.part_packs)]
+
     def kernels(self, arch: str) -> list[jit.Kernel]:
         finish = [split_sum.kernel(self.finish.spec, arch)] if self.finish else []
-        packs = [pack.kernel(arch, self.sm_limit) for pack in self.packs if pack]
+        packs = [pack.kernel(arch, self.sm_limit) for pack in self.copies]
         return [*packs, gemm.kernel(self.spec, arch), *finish]
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dsl_kernels import gemm, jit, split_sum
-from dsl_kernels.operands import OUT, SLOTS, A, B
+from dsl_kernels.operands import OUT, SLOT, SLOTS, A, B
 from dsl_kernels.spec import Geometry
 from planner.backends.base import Runner, ShortRunner
 from planner.backends.cutlass.routes import Route
@@ -31,6 +31,10 @@ class Kernels:
             (slot, pack.launcher(arch, route.sm_limit), self._starts[name])
             for slot, pack, name in zip(slots, route.packs, "ab", strict=True)
             if pack
+        ]
+        self._packs += [
+            (SLOT[name], pack.launcher(arch, route.sm_limit), self._starts[name])
+            for name, pack in route.part_packs
         ]
         self._finish = route.finish and jit.load(split_sum.kernel(route.finish.spec, arch))
 

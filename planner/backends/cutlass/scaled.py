@@ -171,7 +171,3 @@ def _seconds(unscaled: float, values: Problem, device: Device, route: Route) -> 
 
 
 SCALED: Final = ScaledBackend()
-
-
-def for_quantised(backend: Any) -> Any:
-    return SCALED if backend is BACKEND else expanding(backend)

@@ -45,13 +45,13 @@ def seconds(problem: Problem, device: Device, route: Route) -> float:
 
 def pieces(problem: Problem, device: Device, route: Route) -> list[Piece]:
     product = route.choice.family.piece(problem, device, route)
-    if not (route.finish or any(route.packs)):
+    if not (route.finish or route.copies):
         return [product]
     return [product, Piece(_passes(problem, device, route), constants.PASSES)]
 
 
 def _passes(problem: Problem, device: Device, route: Route) -> PassWork:
-    packs = [pack for pack in route.packs if pack]
+    packs = route.copies
     copied = 2 * sum(pack.nbytes for pack in packs)
     cached = min(copied, device.l2_bytes // 2)
     transposed = sum(pack.nbytes for pack in packs if abs(pack.source_strides[pack.axis]) > 1)
