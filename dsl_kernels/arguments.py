@@ -9,7 +9,7 @@ from cutlass import Float64, Int32, Int64, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.elements import ITEMSIZE
-from dsl_kernels.operands import OPERANDS, SLOT, SLOTS, Addresses
+from dsl_kernels.operands import OPERANDS, RARE, SLOT, SLOTS, Addresses
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, Geometry, ListRecord
 from schedulers.fitted import FittedScheduler
 from schedulers.grouped import Boundaries, GroupedScheduler
@@ -23,6 +23,8 @@ from schedulers.warp import LANES, over_lanes
 _AFTER_ADDRESSES = (Int64, Int64, Float64, Float64)
 # What follows the geometry, flat because a tuple costs host time: see `gemm.launcher`.
 Call = Annotated[Any, lambda spec: (*[Int64] * getattr(spec, "slots", SLOTS), *_AFTER_ADDRESSES)]
+# The addresses of the RARE operands follow the others.
+QuantisedCall = Annotated[Any, lambda spec: (*[Int64] * (spec.slots + len(RARE)), *_AFTER_ADDRESSES)]
 
 
 class Arguments(NamedTuple):
@@ -50,6 +52,12 @@ def unpacked(spec: GemmSpec, geometry: Geometry, flat: tuple[Any, ...]) -> tuple
         geometry = arguments.geometry._replace(has_start=None, faults=None)  # type: ignore[arg-type]
         arguments = arguments._replace(geometry=geometry, groups=None)
     return arguments, flat[-1]
+
+
+def without_rare(spec: GemmSpec, flat: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Int64]]:
+    """A `QuantisedCall` as a `Call`, and the addresses that it had besides."""
+    end = spec.slots + len(RARE)
+    return (*flat[: spec.slots], *flat[end:]), dict(zip(RARE, flat[spec.slots : end], strict=True))
 
 
 def arguments_of(

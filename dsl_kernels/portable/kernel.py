@@ -9,9 +9,21 @@ from cutlass import Constexpr, Int32, cute
 from cutlass.memory import SmemAllocator
 
 from dsl_kernels import ptx
-from dsl_kernels.arguments import Arguments, Call, Group, make_scheduler, report_bad_boundaries, unpacked
+from dsl_kernels.arguments import (
+    Arguments,
+    Call,
+    Group,
+    QuantisedCall,
+    make_scheduler,
+    report_bad_boundaries,
+    unpacked,
+    without_rare,
+)
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
+from dsl_kernels.operands import PARTS
+from dsl_kernels.portable import coded
 from dsl_kernels.portable.config import LINE_BYTES, refusal
+from dsl_kernels.portable.decoding import DecodingMainloop
 from dsl_kernels.portable.mainloop import Mainloop, accumulate
 from dsl_kernels.portable.store import store_results
 from dsl_kernels.spec import Geometry
@@ -20,11 +32,36 @@ from schedulers.tile import DONE, UNOWNED, Block, Tile
 
 @cute.jit
 def launch(spec: Constexpr, geometry: Geometry, *flat: Call) -> None:
-    _launch(spec, *unpacked(spec, geometry, flat))
+    _launch(spec, refusal(spec), *unpacked(spec, geometry, flat))
 
 
-def _launch(spec: Any, arguments: Arguments, stream: CUstream) -> None:
-    if reason := refusal(spec):
+@cute.jit
+def launch_decoding(
+    spec: Constexpr, parts: coded.PartsOfBoth, geometry: Geometry, *flat: QuantisedCall
+) -> None:
+    _launch(spec, coded.refusal(spec), *_with_parts(spec, parts, geometry, flat))
+
+
+def _with_parts(
+    spec: Any, parts: coded.PartsOfBoth, geometry: Geometry, flat: tuple[Any, ...]
+) -> tuple[Arguments, CUstream]:
+    flat, rare = without_rare(spec, flat)
+    arguments, stream = unpacked(spec, geometry, flat)
+
+    def used(name: str) -> Any:
+        """The addresses and the `Parts`, less those of absent arrays."""
+        coding = getattr(spec.config, name)
+        if not (coding and coding.scale_dtype):
+            return None
+        absent = dict.fromkeys(part for part in PARTS if not coding.dtype_of(part))
+        addresses = tuple(absent.get(part, rare[f"{name}_{part}"]) for part in PARTS)
+        return addresses, getattr(parts, name)._replace(**absent)
+
+    return arguments._replace(scales=(used("a"), used("b"))), stream
+
+
+def _launch(spec: Any, reason: str | None, arguments: Arguments, stream: CUstream) -> None:
+    if reason:
         raise ValueError(reason)
     _gemm(spec, arguments).launch(
         grid=(Int32(arguments.geometry.blocks), 1, 1),
@@ -63,7 +100,8 @@ def _gemm(spec: Constexpr, arguments: Arguments) -> None:
 
 def _compute(spec: Any, arguments: Arguments, tile: Tile, shared: Int32) -> None:
     group = Group(arguments, tile.group, listed=spec.form == "list", split=tile.split)
-    mainloop = Mainloop(spec, group, tile, shared)
+    decodes = isinstance(spec.config, coded.DecodingConfig)
+    mainloop = (DecodingMainloop if decodes else Mainloop)(spec, group, tile, shared)
     row, col = tile.row + mainloop.warp_row, tile.col + mainloop.warp_col
     rows = range(0, mainloop.rows, 16)
     epilogue = partial(FragmentEpilogue, spec.epilogue, group, tile, row, rows, col, mainloop.cols)

@@ -9,6 +9,8 @@ from typing import Any
 
 from cutlass import Int32
 
+from dsl_kernels.portable.coded import CHUNK
+
 _SWIZZLED_BITS = 0x70  # Which 16-byte chunk of a row of banks.
 
 
@@ -55,3 +57,18 @@ class TileLayout:
         """
         offset = self.offset(place, term)
         return address ^ (offset & _SWIZZLED_BITS), offset & ~_SWIZZLED_BITS
+
+
+class CodeLayout(TileLayout):
+    """Its terms are bytes. Lines may be shorter than a row of banks, so they are padded, and not swizzled."""
+
+    @property
+    def interleaved(self) -> bool:
+        return False
+
+    def offset(self, place: Any, term: Any) -> Any:
+        line, along = (place, term) if self.k_major else (term, place)
+        return line * (self.line_length + CHUNK) + along
+
+    def shifted(self, address: Int32, place: int, term: int) -> tuple[Int32, int]:
+        return address, self.offset(place, term)

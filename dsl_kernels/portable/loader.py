@@ -14,6 +14,14 @@ from schedulers.tile import divide
 Store = Callable[[], object]
 
 
+class Places(NamedTuple):
+    """Those of an operand that one tile of the result needs."""
+
+    first: Int32
+    end: Int32
+    second_half: Int32
+
+
 class Strip(NamedTuple):
     """The part of an operand that one tile of the result needs. Steps are in bytes."""
 

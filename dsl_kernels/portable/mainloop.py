@@ -1,5 +1,6 @@
 """Sums one tile's products, with two pipelines: tiles into shared memory, and fragments into registers."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import cutlass
@@ -7,11 +8,12 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, Matrix
+from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.epilogue.fragments import Accumulators
 from dsl_kernels.epilogue.numbers import NUMBER
 from dsl_kernels.portable import reader
 from dsl_kernels.portable.layout import TileLayout
-from dsl_kernels.portable.loader import Loader, Store, Strip
+from dsl_kernels.portable.loader import Loader, Places, Store, Strip
 from dsl_kernels.portable.mma import multiply
 from dsl_kernels.portable.reader import Fragment, Reader
 from schedulers.tile import Tile, count_blocks, divide
@@ -22,7 +24,7 @@ Fragments = tuple[list[Fragment], list[Fragment]]
 class Mainloop:
     """One warp's part: `rows` x `cols` results from (`warp_row`, `warp_col`) of the tile.
 
-    A stage is named by its address in shared memory. It holds a tile of A, then one of B.
+    A stage is named by its address in shared memory. It holds a tile of A, then one of B, then any scales.
     """
 
     def __init__(self, spec: Any, group: Group, tile: Tile, shared: Int32) -> None:
@@ -38,17 +40,20 @@ class Mainloop:
         # For each place of the result: the operand's places that lie apart, and those side by side.
         halves = epilogue.halves_m, epilogue.halves_n
         apart, (tall, wide) = ((1, 1), halves) if epilogue.interleaved else (halves, (1, 1))
-        self.a = TileLayout(a.itemsize, spec.a.contiguous == "k", config.m, config.k, apart[0])
-        self.b = TileLayout(b.itemsize, spec.b.contiguous == "k", config.n, config.k, apart[1])
-        rows, cols = (tile.row * tall, tile.row_end * tall), (tile.col * wide, tile.col_end * wide)
+        self.a, self.b = self._layout("a", config.m, apart[0]), self._layout("b", config.n, apart[1])
+        self.places = {
+            "a": Places(tile.row * tall, tile.row_end * tall, group.extent("m")),
+            "b": Places(tile.col * wide, tile.col_end * wide, group.extent("n")),
+        }
+        self.firsts = {"a": self.warp_row * tall, "b": self.warp_col * wide}
         b_by_column = Matrix(b.dtype, b.address, b.col, b.row)
-        self.load_a = self._loader(self.a, spec.a, a, tile, *rows, group.extent("m"))
-        self.load_b = self._loader(self.b, spec.b, b_by_column, tile, *cols, group.extent("n"))
-        self.read_a = Reader(self.a, reader.A_ORDER, self.warp_row * tall, self.rows * tall)
-        self.read_b = Reader(self.b, reader.B_ORDER, self.warp_col * wide, self.cols * wide)
+        self.load_a = self._loader(self.a, spec.a, a, tile, self.places["a"])
+        self.load_b = self._loader(self.b, spec.b, b_by_column, tile, self.places["b"])
+        self.read_a = self._reader("a", self.a, reader.A_ORDER, self.rows * tall)
+        self.read_b = self._reader("b", self.b, reader.B_ORDER, self.cols * wide)
 
         self.steps = config.k // reader.step_terms(a.itemsize)
-        self.stage_bytes = self.a.nbytes + self.b.nbytes
+        self.b_start, self.stage_bytes = self.a.nbytes, config.shared_bytes(a.dtype) // config.stages
         self.first_stage, self.last_stage = shared, shared + (config.stages - 1) * self.stage_bytes
 
     def zeros(self) -> list[Fragment]:
@@ -57,9 +62,11 @@ class Mainloop:
 
     def fill(self, number: Int32) -> None:
         """Start copying one of the first tiles to the stage of the same number."""
-        parts = self.steps - 1
+        parts, stage = self.steps - 1, self.first_stage + number * self.stage_bytes
+        scales = self._copy_scales(number, stage)
         for part in range(parts):
-            _finish(self._copy(number, self.first_stage + number * self.stage_bytes, part, parts))
+            _finish(self._copy(number, stage, part, parts))
+        _finish(scales)
         ptx.asm("cp.async.commit_group;")
 
     def begin(self, stage: Int32) -> Fragments:
@@ -78,16 +85,19 @@ class Mainloop:
 
         Each step is read one step early, so the barrier falls before the last one, whose MMAs hide it.
         """
-        parts = self.steps - 1
+        parts, ahead = self.steps - 1, number + (self.spec.config.stages - 1)
+        scales = self._copy_scales(ahead, free)
         for step in range(parts):
-            upcoming = self._read(stage, step + 1)
-            stores = self._copy(number + (self.spec.config.stages - 1), free, step, parts)
-            sums, fragments = multiply(self.spec, sums, *fragments), upcoming
+            add, upcoming = self._adder(stage, step), self._read(stage, step + 1)
+            stores = self._copy(ahead, free, step, parts)
+            sums, fragments = add(sums, fragments), upcoming
             _finish(stores)
+        add = self._adder(stage, parts)
+        _finish(scales)
         ptx.asm("cp.async.commit_group;")
         stage = ptx.select(stage == self.last_stage, self.first_stage, stage + self.stage_bytes)
         upcoming = self.begin(stage)
-        return stage, upcoming, multiply(self.spec, sums, *fragments)
+        return stage, upcoming, add(sums, fragments)
 
     def arrange(self, sums: list[Fragment]) -> Accumulators:
         """The sums as the epilogue takes them."""
@@ -101,16 +111,15 @@ class Mainloop:
             return list(zip(*(_cut(row, self.cols // 8) for row in rows), strict=True))
         return _cut(rows, len(rows) // self.a.halves)
 
-    def _loader(
-        self,
-        layout: TileLayout,
-        operand: Any,
-        matrix: Matrix,
-        tile: Tile,
-        first: Int32,
-        end: Int32,
-        extent: Int32,
-    ) -> Loader:
+    def _layout(self, name: str, extent: int, halves: int) -> TileLayout:
+        operand = getattr(self.spec, name)
+        k_major = operand.contiguous == "k"
+        return TileLayout(ITEMSIZE[operand.dtype], k_major, extent, self.spec.config.k, halves)
+
+    def _reader(self, name: str, layout: TileLayout, order: Sequence[tuple[int, int]], count: int) -> Any:
+        return Reader(layout, order, self.firsts[name], count)
+
+    def _loader(self, layout: TileLayout, operand: Any, matrix: Matrix, tile: Tile, places: Places) -> Loader:
         """`matrix` has the terms as its columns."""
         # A group may start anywhere along the ragged axis, so lines along it are not aligned.
         by_chunk = operand.aligned and self.spec.form != f"ragged_{operand.contiguous}"
@@ -119,17 +128,26 @@ class Mainloop:
             unit = Int64(matrix.itemsize)
             place_step, term_step = (place_step, unit) if layout.k_major else (unit, term_step)
         # An empty split may start anywhere, and even a copy of nothing needs an aligned address.
-        first_term = ptx.select(tile.k < tile.k_end, tile.k, 0)
-        address = matrix.address + Int64(first) * place_step + Int64(first_term) * term_step
-        strip = Strip(address, place_step, term_step, end - first, tile.k_end - tile.k, extent)
+        first_term, terms = ptx.select(tile.k < tile.k_end, tile.k, 0), tile.k_end - tile.k
+        if layout.depth < self.spec.config.k:  # Two terms share a byte.
+            first_term, terms = first_term >> 1, count_blocks(terms, 2)
+        address = matrix.address + Int64(places.first) * place_step + Int64(first_term) * term_step
+        strip = Strip(address, place_step, term_step, places.end - places.first, terms, places.second_half)
         return Loader(layout, self.spec.config.threads, by_chunk, strip)
 
     def _copy(self, number: Int32, stage: Int32, part: int, parts: int) -> list[Store]:
         stores = self.load_a.copy(number, stage, part, parts)
-        return stores + self.load_b.copy(number, stage + self.a.nbytes, part, parts)
+        return stores + self.load_b.copy(number, stage + self.b_start, part, parts)
+
+    def _copy_scales(self, number: Int32, stage: Int32) -> list[Store]:
+        return []
 
     def _read(self, stage: Int32, step: int) -> Fragments:
-        return self.read_a.read(stage, step), self.read_b.read(stage + self.a.nbytes, step)
+        return self.read_a.read(stage, step), self.read_b.read(stage + self.b_start, step)
+
+    def _adder(self, stage: Int32, step: int) -> Callable[[Any, Fragments], Any]:
+        """What adds this step's fragments to the sums. It has all that it needs of the stage."""
+        return lambda sums, fragments: multiply(self.spec, sums, *fragments)
 
 
 @cute.jit

@@ -74,10 +74,10 @@ def _widen(spec: GemmSpec, word: Any) -> Any:
 
 def _widen_fp8(dtype: str, fragment: Fragment, order: Sequence[tuple[int, int]], terms: int) -> Fragment:
     """Half a step as a float16 fragment. That permutes the terms, but those of A and B alike."""
-    return [_fp8_pair(dtype, fragment[order.index((places, terms))], pair) for places, pair in order]
+    return [fp8_pair(dtype, fragment[order.index((places, terms))], pair) for places, pair in order]
 
 
-def _fp8_pair(dtype: str, word: Int32, pair: int) -> Int32:
+def fp8_pair(dtype: str, word: Int32, pair: int) -> Int32:
     """The low or the high two bytes of a word, exactly, as two float16."""
     if dtype == "float8_e4m3fn" and ptx.target_capability() >= 89:
         text = f"{{ .reg .b16 x0, x1; mov.b32 {{x0, x1}}, $1; cvt.rn.f16x2.e4m3x2 $0, x{pair}; }}"

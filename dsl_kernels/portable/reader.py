@@ -23,6 +23,12 @@ def step_terms(itemsize: int) -> int:
     return max(32 // itemsize, 8)
 
 
+def first_places(layout: TileLayout, count: int) -> list[int]:
+    """Those of a warp's fragments, from its own first."""
+    halves = range(0, layout.extent, layout.extent // layout.halves)
+    return [half + place for half in halves for place in range(0, count, 16)]
+
+
 class Reader:
     """One warp's view: `count` places from `first` on, in each half of the tile."""
 
@@ -32,8 +38,7 @@ class Reader:
         self.layout = layout
         self.order = order
         self.half_step = step_terms(layout.itemsize) // 2
-        halves = range(0, layout.extent, layout.extent // layout.halves)
-        self.places = [half + place for half in halves for place in range(0, count, 16)]
+        self.places = first_places(layout, count)
         place, term = self._lane_position(cute.arch.lane_idx())
         self.offset = layout.offset(first + place, term)
 

@@ -20,15 +20,15 @@ def small(shape, block, scale_dtype="float32", dtype="float8_e4m3fn", seed=0):
     return sample
 
 
-class _Plain:
+class Plain:
     def __init__(self, shape, dtype):
         self.array = np.random.default_rng(1).standard_normal(shape).astype(type_named(dtype))
 
     def elements(self):
         return self.array.astype(np.float64)
 
-    def on(self, library, *_):
-        return put(library, self.array)
+    def on(self, library, layout, _):
+        return put(library, self.array, layout)
 
 
 @dataclass
@@ -50,8 +50,11 @@ class Case:
 
     def samples(self):
         if isinstance(self.x[1], str):  # With every finite code, as these sums keep 24 bits.
-            return _Plain(*self.x), Sample.drawn(self.w[0], "float8_e4m3fn", *self.w[1:], size=4)
+            return Plain(*self.x), Sample.drawn(self.w[0], "float8_e4m3fn", *self.w[1:], size=4)
         return small(*self.x, seed=1), small(*self.w, seed=2)
+
+    def operands(self, library):
+        return [sample.on(library, ROWS, self.scale_layout) for sample in self.samples()]
 
     def bias(self):
         return np.linspace(-1, 1, self.w[0][-2], dtype=np.float32) if self.has_bias else None
@@ -83,7 +86,7 @@ class Case:
 
     def plan(self, library, config, out, backend="cutlass", **where):
         """With its arguments."""
-        x, w = (sample.on(library, ROWS, self.scale_layout) for sample in self.samples())
+        x, w = self.operands(library)
         arguments = (x, w.mT, put(library, BOUNDS)) if self.is_ragged else (x, w.mT)
         terms = {"out": out, "bias": put(library, self.bias()) if self.has_bias else None}
         pinned = planner.Candidate(backend, config, backend) if backend == "cutlass" else backend

@@ -12,6 +12,7 @@ from typing import Final
 from dsl_kernels.elements import COMPLEX, HALF, exact_integer_depth
 from dsl_kernels.formula import ACTIVATIONS
 from dsl_kernels.hopper.config import LINE_BYTES
+from dsl_kernels.portable import coded
 from planner.backends.cutlass import scaled_menu, unpacking_menu
 from planner.backends.cutlass.fitted_menu import KERNELS, fitted_choices
 from planner.backends.cutlass.hopper import HOPPER
@@ -98,7 +99,7 @@ def fitted_with_label(words: str, problem: Problem, kernels: Iterable[Choice]) -
 
 def is_on_the_menu(words: str) -> bool:
     """Whether some problem has a choice that reads like this."""
-    configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs()
+    configs = HOPPER.configs() | PORTABLE.configs() | TINY.configs() | set(coded.TILES)
     configs |= {
         k.config for k in (*KERNELS, *scaled_menu.EVERY_TILE, *unpacking_menu.DENSE, *unpacking_menu.RAGGED)
     }

@@ -12,6 +12,7 @@ from dsl_kernels.hopper.config import part_bytes
 from dsl_kernels.hopper.four_bits import PartSteps
 from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.pack import Pack
+from dsl_kernels.portable.coded import PartsOfBoth
 from dsl_kernels.spec import GemmSpec, Geometry, ListRecord, OperandSpec, TileConfig
 from dsl_kernels.split_sum import SplitSumSpec
 from planner.backends.base import WORKSPACE_ALIGNMENT, Guarantee
@@ -130,7 +131,7 @@ class Route:
     geometry: Geometry
     finish: Finish | None
     sm_limit: int
-    scales: ScaleSteps | PartSteps | None = None
+    scales: ScaleSteps | PartSteps | PartsOfBoth | None = None
     part_packs: tuple[tuple[str, Pack], ...] = ()  # Copies of RARE operands, by name.
 
     def reporting_overflow(self, address: int) -> Route:

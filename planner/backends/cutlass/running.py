@@ -75,9 +75,9 @@ class Kernels:
                 addresses[slot] = workspace + start
             if finish:
                 addresses[OUT] = workspace + starts["parts"]
-                multiply(*addresses[:slots], offsets, counter, 1.0, 0.0, stream)
+                multiply(*addresses[:slots], *addresses[SLOTS:], offsets, counter, 1.0, 0.0, stream)
                 addresses[A], addresses[OUT] = addresses[OUT], out
-                finish(*addresses, offsets, counter, alpha, beta, stream)
+                finish(*addresses[:SLOTS], offsets, counter, alpha, beta, stream)
             else:
                 multiply(*addresses[:slots], *addresses[SLOTS:], offsets, counter, alpha, beta, stream)
 

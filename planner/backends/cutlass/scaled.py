@@ -16,6 +16,7 @@ from planner.backends.cost import overlapped
 from planner.backends.cutlass import BACKEND, CutlassBackend, quantising
 from planner.backends.cutlass import scaled_menu as menu
 from planner.backends.cutlass.choices import can_split, fitted_with_label
+from planner.backends.cutlass.decoding import DECODING
 from planner.backends.cutlass.fitted_menu import fitted_choices
 from planner.backends.cutlass.routes import Choice, Route, count_tiles
 from planner.backends.cutlass.tiling import tiling_of
@@ -24,7 +25,7 @@ from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.problem import Form, Problem
 
-_EXPANDING: Final = expanding(BACKEND)
+_EXPANDING: Final = DECODING
 _FITTED: Final = 6  # The best few, besides each kernel's best.
 _BOUND: Final = ", plus 2^-21 (|A||B|) from scales, whose products must lie in float32's normal range"
 # Shares of the arithmetic at its peak rate. The first two were timed; the others follow from instructions.
