@@ -344,10 +344,12 @@ METHODS: Final = {
 }
 
 
-def check_fp8_fields(config: Any) -> None:
-    """For a checkpoint whose tensors another library reads as fp8."""
-    _fp8_fields(fields := _Fields(config))
-    fields.finish(f"quant_method {METHODS['fp8'].harmless} {_SELECTING}")
+def check_fields(config: Any) -> None:
+    """For a checkpoint whose tensors another library reads, as MXFP4 or else as fp8."""
+    fields = _Fields(config)
+    if (method := "mxfp4" if fields.take("quant_method") == "mxfp4" else "fp8") == "fp8":
+        _fp8_fields(fields)
+    fields.finish(f"{METHODS[method].harmless} {_SELECTING}")
 
 
 def read(tensors: Any, name: Any, config: Any) -> _Keywords:

@@ -12,6 +12,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from transformers.integrations import moe as stock
 
 from planner.api.layers import embedding_bag, moe
+from planner.api.quantized import Quantized
 from planner.autograd.glue import is_autocasting
 from planner.model.errors import UnsupportedError
 from planner.ops.repeats import replayed
@@ -26,7 +27,7 @@ _UNDERSTOOD = {
     *("experts_class", "experts_interface"),  # the decorator's arguments that are no flags
 }
 _WEIGHT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor)
+_PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor, FunctionalTensor, Quantized)
 
 
 def _unknown_fields() -> dict[str, tuple[Any, ...]]:
@@ -66,7 +67,7 @@ def check_flags(experts: Any) -> None:
 
 
 def check_type(experts: Any, name: str, weight: Any) -> None:
-    if weight.dtype in _WEIGHT_TYPES:
+    if weight.dtype in _WEIGHT_TYPES or type(weight) is Quantized:
         return
     if not fp8.is_fp8(experts, name):
         refuse(experts, f"{name} is quantised to {weight.dtype}", "dequantise the model, or use another")
@@ -86,14 +87,18 @@ def _field(experts: Any, name: str) -> Any:
     return experts._parameters[name] if name in experts._parameters else None
 
 
-def _parameter(experts: Any, name: str) -> Tensor:
+def plain_parameter(experts: Any, name: str) -> Any:
     if (weight := _field(experts, name)) is None:
         weight = getattr(experts, name)
     if type(weight) not in _PLAIN_TENSORS and not _is_plain_parameter(type(weight)):
         refuse(
             experts, f"{name} is a {type(weight).__name__}", "give it plain, local tensors, or use another"
         )
-    check_type(experts, name, weight)
+    return weight
+
+
+def _parameter(experts: Any, name: str) -> Any:
+    check_type(experts, name, weight := plain_parameter(experts, name))
     if weight.shape[0] != getattr(experts, "num_experts", weight.shape[0]):
         cause = f"{name} holds {weight.shape[0]} experts, and num_experts is {experts.num_experts}"
         refuse(experts, cause, "make them agree")
@@ -144,10 +149,10 @@ def forward(
     if experts.has_bias:
         bias_in, bias_out = _parameter(experts, f"{first}_bias"), _parameter(experts, "down_proj_bias")
     dtype, x, matrices = hidden_states.dtype, hidden_states, (w_in, w_out)
-    if w_in.dtype not in _WEIGHT_TYPES:
-        matrices = fp8.weight_of(experts, first), fp8.weight_of(experts, "down_proj")
-    else:
+    if w_in.dtype in _WEIGHT_TYPES:
         x, precision = x if dtype == w_in.dtype or is_autocasting(x) else x.to(w_in.dtype), None
+    elif type(w_in) is not Quantized:
+        matrices = fp8.weight_of(experts, first), fp8.weight_of(experts, "down_proj")
     layer = *matrices, bias_in, bias_out, activation, bool(experts.is_transposed), batch_invariant, precision
     if not _field(experts, "has_post_expert_norm"):
         out = _stored_moe(x, top_k_index, top_k_weights, *layer)

@@ -1,4 +1,4 @@
-"""Notes what is wrong with an fp8 checkpoint as it loads.
+"""Notes what is wrong with an fp8 or MXFP4 checkpoint as it loads.
 
 transformers drops fields that it does not know, leaves a missing tensor unset, and may compare no shapes.
 """
@@ -13,10 +13,12 @@ from transformers.integrations.finegrained_fp8 import FP8Experts, FP8Linear
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from planner.model.errors import InvalidProblemError, PlannerError
-from planner.ops.checkpoints import check_fp8_fields
+from planner.ops.checkpoints import check_fields
+from planner.torch.huggingface import mxfp4
 
 _FIELDS, _FAULT = "_planner_fields", "_planner_fault"
 _SCALES = "_scale_inv"
+_LAYERS = FP8Linear, FP8Experts, mxfp4.Experts
 
 
 def raise_fault(model: Any) -> None:
@@ -30,13 +32,17 @@ def watch(name: str, check: Callable[[Any], None]) -> None:
     make_quantizer, load = modeling_utils.get_hf_quantizer, PreTrainedModel._load_pretrained_model
 
     @functools.wraps(make_quantizer)
-    def get_hf_quantizer(config: Any, *arguments: Any, **keywords: Any) -> Any:
+    def get_hf_quantizer(config: Any, requested: Any, device_map: Any, *rest: Any, **named: Any) -> Any:
         configs = config, config.get_text_config(decoder=True)
         fields = next(filter(None, (getattr(each, "quantization_config", None) for each in configs)), None)
-        quantizer, *others = make_quantizer(config, *arguments, **keywords)
+        is_ours = any(each._experts_implementation == name for each in configs)
+        if is_ours and (own := mxfp4.quantizer_for(config, fields, requested)):
+            setattr(own, _FIELDS, fields)
+            return own, config, device_map
+        quantizer, *others = make_quantizer(config, requested, device_map, *rest, **named)
         if isinstance(quantizer, FineGrainedFP8HfQuantizer):
             setattr(quantizer, _FIELDS, fields)
-            if quantizer.pre_quantized and any(each._experts_implementation == name for each in configs):
+            if quantizer.pre_quantized and is_ours:
                 quantizer.quantization_config.scale_fmt = "float"  # or it rounds scales, but not their values
         return quantizer, *others
 
@@ -44,7 +50,9 @@ def watch(name: str, check: Callable[[Any], None]) -> None:
     def load_weights(model: Any, state: Any, files: Any, load_config: Any, *rest: Any, **named: Any) -> Any:
         shapes = {key: tuple(getattr(layer, name).shape) for key, layer, name in _tensors(model)}
         if shapes and (fields := getattr(load_config.hf_quantizer, _FIELDS, None)):
-            _note(model, check, check_fp8_fields, fields)
+            _note(model, check, check_fields, fields)
+        if isinstance(load_config.hf_quantizer, mxfp4.Quantizer):
+            _note(model, check, mxfp4.check_types, state, files)
         result = load(model, state, files, load_config, *rest, **named)
         _note(model, check, _check_tensors, model, shapes, result[0])
         return result
@@ -63,9 +71,9 @@ def _note(model: Any, check: Callable[[Any], None], test: Callable[..., None], *
 
 
 def _tensors(model: Any) -> Iterator[tuple[str, Any, str]]:
-    """Those that our fp8 layers read: each one's key, layer and name."""
+    """Those that our quantised layers read: each one's key, layer and name."""
     for path, layer in model.named_modules():
-        for name, tensor in layer._parameters.items() if isinstance(layer, FP8Linear | FP8Experts) else ():
+        for name, tensor in layer._parameters.items() if isinstance(layer, _LAYERS) else ():
             if tensor is None or name.endswith("activation_scale"):
                 continue
             if not name.endswith(_SCALES) or getattr(layer, name.removesuffix(_SCALES)).element_size() == 1:

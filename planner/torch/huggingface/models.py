@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
 from planner.model.errors import InvalidProblemError
-from planner.torch.huggingface import loading
+from planner.torch.huggingface import loading, mxfp4
 from planner.torch.huggingface.fp8 import take_linear_layers
 from planner.torch.huggingface.layers import check_flags, check_type, refuse
 
@@ -76,6 +76,9 @@ def _check(model: Any) -> None:
     for part in parts:
         loading.raise_fault(model)
         _check_part(part, model.use_kernels)
+    for module in model.modules():
+        if isinstance(module, mxfp4.Experts) and _choice(module) != NAME:
+            raise mxfp4.only_ours(module)
     take_linear_layers(model, parts)
 
 

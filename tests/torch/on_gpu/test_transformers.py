@@ -3,6 +3,7 @@
 import pytest
 
 from tests.contracts.huggingface import TransformersContract
+from tests.contracts.mxfp4 import Mxfp4Contract
 
 pytestmark = pytest.mark.gpu
 
@@ -12,5 +13,5 @@ def device():
     return "cuda"
 
 
-class TestTransformers(TransformersContract):
+class TestTransformers(TransformersContract, Mxfp4Contract):
     pass
