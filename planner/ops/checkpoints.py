@@ -179,6 +179,8 @@ def _modelopt(config: _Fields, layer: _Layer) -> _Keywords:
 
 def _awq(config: _Fields, layer: _Layer) -> _Keywords:
     config.choice("bits", 4)
+    config.choice("method", None, "awq")
+    config.choice("pack_dtype", None, "int32")
     config.choice("zero_point", True, default=True)
     config.choice("desc_act", None, False)
     config.synonyms(("version", "format", "checkpoint_format"), "gemm")
@@ -207,6 +209,7 @@ def _awq(config: _Fields, layer: _Layer) -> _Keywords:
 
 def _gptq(config: _Fields, layer: _Layer) -> _Keywords:
     config.choice("bits", 4)
+    config.choice("method", None, "gptq")
     config.choice("pack_dtype", None, "int32")
     config.choice("is_marlin_format", None, False)
     form, block = config.synonyms(("checkpoint_format", "format"), "gptq", "gptq_v2"), config.group()
@@ -214,8 +217,9 @@ def _gptq(config: _Fields, layer: _Layer) -> _Keywords:
     reorders = config.choice("desc_act", None, False, True)
     layer.require_groups_in_order(".g_idx", 8 * words.shape[0], block[1], "desc_act", bool(reorders))
     scales = layer.get(".scales", ROW_TYPES, ("groups", words.shape[1]))
-    stored = _nibbles(layer.get(".qzeros", ("int32",), (scales.shape[0], -(-words.shape[1] // 8))))
-    zeros: Any = (stored[:, : words.shape[1]].T + int(form == "gptq")) & 15
+    stored = layer.get(".qzeros", ("int32",), (scales.shape[0], -(-words.shape[1] // 8)))
+    # The ones were taken from whole words, so a zero point of 0 has borrowed from its neighbour.
+    zeros: Any = _nibbles(stored + 0x11111111 if form == "gptq" else stored)[:, : words.shape[1]].T
     if config.choice("sym", None, False, True):
         if not (zeros == 8).all():
             raise InvalidProblemError(
@@ -237,7 +241,7 @@ _COMPRESSED: Final = {
     "float-quantized": (("float",), (8,)),
     "int-quantized": (("int",), (8,)),
     "naive-quantized": (("float", "int"), (8,)),
-    "pack-quantized": (("int",), (4,)),
+    "pack-quantized": (("int",), (4, 8)),
     "nvfp4-pack-quantized": (("float",), (4,)),
     "mxfp4-pack-quantized": (("float",), (4,)),
 }
@@ -277,39 +281,38 @@ def _compressed(config: _Fields, layer: _Layer) -> _Keywords:
         weights.refuse("block_structure", None, "two positive integers")
     weights.finish("group_size scale_dtype zp_dtype observer observer_kwargs")
 
-    if bits == 8:
+    if form == "pack-quantized":
+        read = _packed_integers(layer, block, bits, is_symmetric)
+    elif bits == 8:
         read = _eight_bits(layer, block, dtype=_E4M3 if kind == "float" else "int8")
         if not is_symmetric:
             read["zero_points"] = (layer.get if block else layer.one)(".weight_zero_point", ("int8",))
-    elif kind == "float":
+    else:
         if block != (1, group := 16 if form.startswith("nv") else 32):
             weights.refuse("group_size", block and block[1], f"{group} for {form}")
         divisor = layer.one(".weight_global_scale") if group == 16 else None
         factor = None if divisor is None else 1 / rows_of(divisor).cast(divisor, "float32")[None]
         read = _e2m1(layer.get(".weight_packed", ("uint8",)), layer.get(".weight_scale"), group, factor)
-    else:
-        read = _packed_integers(layer, block, is_symmetric)
     depth = read["shape"][-1] if "shape" in read else (0, *read["values"].shape)[-1] * 8 // bits
     is_set = reorders in (True, "group", "dynamic")
     layer.require_groups_in_order(".weight_g_idx", depth, read["block"][1], "actorder", is_set)
     return read
 
 
-def _packed_integers(layer: _Layer, block: Any, is_symmetric: bool) -> _Keywords:
+def _packed_integers(layer: _Layer, block: Any, bits: int, is_symmetric: bool) -> _Keywords:
     count, depth = shape = layer.get(".weight_shape", ("int32", "int64"), (2,)).tolist()
-    values = _bytes(layer.get(".weight_packed", ("int32",), (count, -(-depth // 8))))[:, : -(-depth // 2)]
+    words = layer.get(".weight_packed", ("int32",), (count, -(-depth * bits // 32)))
     scales = layer.get(".weight_scale", ROW_TYPES, ("N", "groups")) if block else layer.one(".weight_scale")
-    zeros: Any = 8
+    zeros: Any = 2 ** (bits - 1)
     if not is_symmetric:
-        zeros = _nibbles(layer.get(".weight_zero_point", ("int32",), (-(-count // 8), "groups")).T)[
-            :, :count
-        ].T
+        stored = layer.get(".weight_zero_point", ("int32",), (-(-count * bits // 32), "groups"))
+        zeros = (_nibbles if bits == 4 else _bytes)(stored.T)[:, :count].T
     block = block or (None, None)
     return {
-        "values": values,
+        "values": _bytes(words)[:, : -(-depth * bits // 8)],
         "scales": scales,
         "block": block,
-        "dtype": "uint4",
+        "dtype": f"uint{bits}",
         "zero_points": zeros,
         "shape": shape,
     }

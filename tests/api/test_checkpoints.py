@@ -49,6 +49,28 @@ def test_known_words():
     ].tolist() == [2, -24]
 
 
+def test_a_gptq_zero_point_of_0_has_borrowed_from_its_neighbour():
+    """GPTQModel stores the zero points 5, 0, 9, 0, 0, 3, 8, 15 so."""
+    zeros = np.array([[0xE71EF7F4]], np.uint32).view(np.int32)
+    tensors = {"qweight": np.zeros((1, 8), np.int32), "qzeros": zeros, "scales": -np.ones((1, 8), np.float16)}
+    q = Quantized.from_checkpoint(tensors, "", {"quant_method": "gptq", "bits": 4, "group_size": -1})
+    assert q.dequantize()[:, 0].tolist() == [5, 0, 9, 0, 0, 3, 8, 15]
+
+
+@pytest.mark.parametrize(("kind", "form"), [("gptq", "gptq"), ("awq", "gemm")])
+def test_the_fields_that_gptqmodel_writes(kind, form):
+    fields = {
+        "method": kind,
+        "format": form,
+        "checkpoint_format": form,
+        "pack_dtype": "int32",
+        "meta": {"a": 1},
+    }
+    np.testing.assert_array_equal(read(kind, fields).dequantize(), read(kind).dequantize())
+    with pytest.raises(UnsupportedError, match="method is 'qqq'"):
+        read(kind, fields | {"method": "qqq"})
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "arguments"),
     [

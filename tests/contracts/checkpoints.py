@@ -19,10 +19,11 @@ class Checkpoint(NamedTuple):
 
 
 def words(codes, order=range(8)):
-    """Nibble j of word i holds the code in column 8 i + order[j]."""
-    out = np.zeros((len(codes), -(-codes.shape[1] // 8)), np.uint32)
+    """Field j of word i holds the code in column i len(order) + order[j]."""
+    count = len(order)
+    out = np.zeros((len(codes), -(-codes.shape[1] // count)), np.uint32)
     for (row, column), code in np.ndenumerate(codes):
-        out[row, column // 8] |= int(code) % 16 << 4 * order.index(column % 8)
+        out[row, column // count] |= int(code) << 32 // count * order.index(column % count)
     return out.view(np.int32)
 
 
@@ -63,18 +64,21 @@ def compressed_mxfp4():
     )
 
 
-def compressed_int4(symmetric):
-    weight = Sample.drawn((11, 37), "uint4", (1, 16), "bfloat16", 8 if symmetric else "uint8")
+def compressed_words(symmetric, bits=4):
+    zeros, order = 2 ** (bits - 1) if symmetric else "uint8", range(32 // bits)
+    weight = Sample.drawn((11, 37), f"uint{bits}", (1, 16), "bfloat16", zeros)
     config = compressed(
-        "pack-quantized", type="int", num_bits=4, strategy="group", group_size=16, symmetric=symmetric
+        "pack-quantized", type="int", num_bits=bits, strategy="group", group_size=16, symmetric=symmetric
     )
     tensors = {
-        ".weight_packed": words(weight.codes),
+        ".weight_packed": words(weight.codes, order),
         ".weight_scale": weight.scales,
         ".weight_shape": np.array([11, 37]),
     }
     return Checkpoint(
-        config, tensors | ({} if symmetric else {".weight_zero_point": words(weight.zero_points.T).T}), weight
+        config,
+        tensors | ({} if symmetric else {".weight_zero_point": words(weight.zero_points.T, order).T}),
+        weight,
     )
 
 
@@ -88,8 +92,8 @@ def awq():
 def gptq(form, sym=False):
     weight = Sample.drawn((16, 32), "uint4", (1, 16), "float16", 8 if sym else "uint8")
     config = {"quant_method": "gptq", "bits": 4, "group_size": 16, "checkpoint_format": form, "sym": sym}
-    zeros = np.broadcast_to(weight.zero_points, (16, 2)).astype(int) - (form == "gptq")
-    tensors = {".qweight": words(weight.codes).T, ".qzeros": words(zeros.T), ".scales": weight.scales.T}
+    zeros = words(np.broadcast_to(weight.zero_points, (16, 2)).T) - (0x11111111 if form == "gptq" else 0)
+    tensors = {".qweight": words(weight.codes).T, ".qzeros": zeros, ".scales": weight.scales.T}
     return Checkpoint(config, tensors | {".g_idx": np.arange(32, dtype=np.int32) // 16}, weight)
 
 
@@ -141,8 +145,10 @@ CHECKPOINTS = {
         np.array([4], np.float32),
     ),
     "compressed mxfp4": compressed_mxfp4(),
-    "compressed int4": compressed_int4(symmetric=True),
-    "compressed int4 with zero points": compressed_int4(symmetric=False),
+    "compressed int4": compressed_words(symmetric=True),
+    "compressed int4 with zero points": compressed_words(symmetric=False),
+    "compressed int8 in words": compressed_words(symmetric=True, bits=8),
+    "compressed int8 in words, with zero points": compressed_words(symmetric=False, bits=8),
     "awq": awq(),
     "gptq": gptq("gptq"),
     "gptq_v2": gptq("gptq_v2"),
