@@ -155,7 +155,8 @@ def _size(config: dict[str, Any], *names: str) -> int:
 def _dtype(*configs: dict[str, Any]) -> str:
     remedy = "give --dtype, the type that the experts will be loaded in"
     if any(config.get("quantization_config") for config in configs):
-        raise ValueError(f"it has a quantization_config, and moe takes only dequantised experts; {remedy}")
+        cause = "it has a quantization_config, and quantised experts compile at their first use"
+        raise ValueError(f"{cause}; if they will be dequantised, {remedy}")
     for name, value in (_one_of(config, ("dtype", "torch_dtype")) for config in configs):
         if value is not None:
             if not isinstance(value, str) or dtype_name(value, name) not in ROW_TYPES:

@@ -181,7 +181,6 @@ def _awq(config: _Fields, layer: _Layer) -> _Keywords:
     config.choice("bits", 4)
     config.choice("method", None, "awq")
     config.choice("pack_dtype", None, "int32")
-    config.choice("zero_point", True, default=True)
     config.choice("desc_act", None, False)
     config.synonyms(("version", "format", "checkpoint_format"), "gemm")
     if config.take("backend") == "llm-awq":
@@ -197,6 +196,8 @@ def _awq(config: _Fields, layer: _Layer) -> _Keywords:
         raise InvalidProblemError(f"{layer.key('.qweight')} has {depth} rows; K must be even")
     codes, scales = in_order(words), layer.get(".scales", ROW_TYPES, ("groups", 8 * words.shape[1]))
     zeros = in_order(layer.get(".qzeros", ("int32",), (scales.shape[0], words.shape[1])))
+    if not (config.choice("zero_point", True, False, default=True) or (zeros == 8).all()):
+        config.refuse("zero_point", False, f"True, unless {layer.key('.qzeros')} holds only 8")
     values = rows_of(words).contiguous(codes[:, ::2] | codes[:, 1::2] << 4)
     return {
         "values": values,

@@ -57,6 +57,11 @@ def test_a_gptq_zero_point_of_0_has_borrowed_from_its_neighbour():
     assert q.dequantize()[:, 0].tolist() == [5, 0, 9, 0, 0, 3, 8, 15]
 
 
+def test_symmetric_awq_stores_its_zero_points_too():
+    eights = np.full((2, 2), 0x88888888, np.uint32).view(np.int32)
+    assert (read("awq", {"zero_point": False}, qzeros=eights).zero_points == 8).all()
+
+
 @pytest.mark.parametrize(("kind", "form"), [("gptq", "gptq"), ("awq", "gemm")])
 def test_the_fields_that_gptqmodel_writes(kind, form):
     fields = {

@@ -179,6 +179,13 @@ class QuantizedContract:
         found = planner.matmul(put(library, x), weight.on(library).T, out_dtype="float32")
         assert_product(library.read(found), x, weight.elements().T, "float16")
 
+    def test_a_tensor_scale_comes_before_the_rounding_to_float16(self, library):
+        weight = Sample.drawn((72, 96), "float4_e2m1fn", (1, 16), "float8_e4m3fn", factor=2.0**-16, size=1e3)
+        x = (normal((5, 96), "float32") * 1e3).astype(np.float16)
+        found = library.read(planner.matmul(put(library, x), weight.on(library).T)).astype(np.float64)
+        x, w = x.astype(np.float64), weight.elements().T
+        assert (np.abs(found - x @ w) <= 2**-8 * (np.abs(x) @ np.abs(w))).all()
+
     def test_both_operands_in_batches_that_broadcast(self, library):
         a, b = small((3, 5, 136), (2, 128)), small((2, 1, 72, 136), (128, 128), seed=1)
         found = planner.matmul(a.on(library), b.on(library).mT, out_dtype="float32")
@@ -312,6 +319,25 @@ class QuantizedContract:
         terms = np.einsum("tj,tji,tjhi->thji", np.nan_to_num(shares), hidden, w_out.elements()[ids])
         errors = np.abs(library.read(found).astype(np.float64) - terms.sum((2, 3)))
         assert (errors <= 2**-2 * np.sqrt((terms**2).sum((2, 3)))).all()  # Each term is off by under 2^-4.
+
+    @pytest.mark.parametrize("precision", ["strict", "fp8"])
+    def test_moe_with_a_dead_expert_a_bad_token_and_a_long_prompt(self, library, precision):
+        w_in, w_out = small((4, 512, 256), (128, 128)), small((4, 256, 256), (128, 128), seed=1)
+        w_in.scales[2] = w_out.scales[2] = 1e-23
+        weights = w_in.on(library).mT, w_out.on(library).mT
+
+        def layer(x, ids):
+            arrays = [put(library, each) for each in (x, ids, np.ones(ids.shape, np.float32))]
+            found = planner.moe(arrays[0], *weights, *arrays[1:], precision=precision, batch_invariant=True)
+            return library.read(found).astype(np.float32)
+
+        x, ids = normal((3, 256), "bfloat16"), np.array([[0, 3], [2, -1], [1, 2]], np.int32)
+        for _ in range(3):  # The last may be a replay, whose scratch is for three tokens.
+            short = layer(x, ids)
+        assert np.isfinite(short).all() and short[0].any() and not short[1].any()
+        x, ids, expected = (np.tile(each, (100, 1)) for each in (x, ids, short))
+        x[150] = expected[150] = np.nan  # among the rows of the same experts
+        np.testing.assert_array_equal(layer(x, ids), expected)
 
     @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (0, 8, 8)])
     def test_empty_matrices(self, library, shape):

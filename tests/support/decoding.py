@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
-from tests.support.arrays import COLUMNS, ROWS, Layout
-from tests.support.quantized import E8M0, Sample
+import numpy as np
+
+import planner
+from tests.support.arrays import COLUMNS, ROWS, Layout, put
+from tests.support.quantized import E8M0, Sample, is_packed, type_named
 from tests.support.scaled import HALVES, PAIRS, Case, Plain
 
 E4M3, E2M1 = "float8_e4m3fn", "float4_e2m1fn"
@@ -83,4 +86,30 @@ CASES = [
         "float32",
         layouts=(COLUMNS, ROWS),
     ),
+]
+
+
+def check_every_code(library, dtype, scale_dtype, x_dtype):
+    """A row of the weight has one code and one scale byte, in a place of its own, and zeros besides."""
+    count, depth = 16 if is_packed(dtype) else 256, 32
+    scales = np.arange(256, dtype=np.uint8) if is_packed(dtype) else np.array([120, 127, 134], np.uint8)
+    rows = np.arange(count * len(scales))
+    codes = np.zeros((len(rows), depth), int)
+    codes[rows, rows % (depth - 1)] = rows % count
+    sample = Sample(
+        codes, dtype, scales.repeat(count).view(type_named(scale_dtype))[:, None], scale_dtype, (1, 32)
+    )
+    x, pinned = np.ones((2, depth), type_named(x_dtype)), planner.Candidate("cutlass", SMALL, "cutlass")
+    found = planner.matmul(put(library, x), sample.on(library).T, out_dtype="float32", backend=pinned)
+    with np.errstate(all="ignore"):
+        expected = sample.elements().sum(1).astype(np.float32)
+    np.testing.assert_array_equal(library.read(found), np.stack([expected] * 2))
+
+
+EVERY_CODE = [
+    (E2M1, E8M0, "bfloat16"),
+    (E2M1, E4M3, "float16"),
+    (E4M3, E8M0, "bfloat16"),
+    ("float8_e5m2", E8M0, "bfloat16"),
+    ("int4", E8M0, "bfloat16"),
 ]

@@ -1,4 +1,4 @@
-"""The `cutlass` backend for quantised operands: the Hopper kernel applies fp8's scales, or a pass expands."""
+"""The `cutlass` backend for quantised operands: the Hopper kernel applies fp8's scales, where it can."""
 
 from __future__ import annotations
 
@@ -25,7 +25,6 @@ from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.problem import Form, Problem
 
-_EXPANDING: Final = DECODING
 _FITTED: Final = 6  # The best few, besides each kernel's best.
 _BOUND: Final = ", plus 2^-21 (|A||B|) from scales, whose products must lie in float32's normal range"
 # Shares of the arithmetic at its peak rate. The first two were timed; the others follow from instructions.
@@ -35,27 +34,27 @@ _ELEMENT_SCALES: Final = 0.25  # Forming one for each element.
 _WIDER_ARITHMETIC: Final = 0.65  # Half, which fp8 would save, and the longer lines of b.
 _WIDENING_SECONDS: Final = 3e-11  # A warpgroup's, for each weight.
 _SHARPNESS: Final = 4
-_ROWS_WORTH_EXPANDING: Final = 1024
+_ROWS_WORTHDECODING: Final = 1024
 
 
 class ScaledBackend(CutlassBackend):
-    operands = _EXPANDING.operands
+    operands = DECODING.operands
 
     def refusal(self, problem: Problem, device: Device) -> str | None:
         if self._own(problem, device):
             return None
         if problem["index"] and menu.is_scalable(problem, device):
             return "it scales only rows that were gathered first"
-        return _EXPANDING.refusal(problem, device) if problem.formats else "it takes quantised operands"
+        return DECODING.refusal(problem, device) if problem.formats else "it takes quantised operands"
 
     def estimate(self, problem: Problem, device: Device) -> list[Candidate]:
         own = self._own(problem, device)
-        if own and (problem.batch_invariant or refusal_of(_EXPANDING, problem, device)):
+        if own and (problem.batch_invariant or refusal_of(DECODING, problem, device)):
             return own
-        return own + _EXPANDING.estimate(problem, device)
+        return own + DECODING.estimate(problem, device)
 
     def likely(self, problem: Problem, device: Device) -> list[Candidate]:
-        may_expand = menu.widens(problem) and problem.m > _ROWS_WORTH_EXPANDING * problem.groups
+        may_expand = menu.widens(problem) and problem.m > _ROWS_WORTHDECODING * problem.groups
         return [] if may_expand else self._own(problem, device)
 
     def _own(self, problem: Problem, device: Device) -> list[Candidate]:
@@ -66,7 +65,7 @@ class ScaledBackend(CutlassBackend):
 
     def labelled(self, config: str, problem: Problem, device: Device) -> list[Candidate]:
         if not menu.has_label(config):
-            return _EXPANDING.labelled(config, problem, device)
+            return DECODING.labelled(config, problem, device)
         found = [each for each in self._own(problem, device) if each.config == config]
         if found or problem.form is not Form.DENSE:
             return found

@@ -5,6 +5,7 @@ transformers drops fields that it does not know, leaves a missing tensor unset, 
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from math import prod
 from typing import Any
 
@@ -19,6 +20,7 @@ from planner.torch.huggingface import mxfp4
 _FIELDS, _FAULT = "_planner_fields", "_planner_fault"
 _SCALES = "_scale_inv"
 _LAYERS = FP8Linear, FP8Experts, mxfp4.Experts
+_IS_ALL_OURS = ContextVar("is_all_ours", default=False)  # Of the model whose quantiser is being made.
 
 
 def raise_fault(model: Any) -> None:
@@ -30,6 +32,7 @@ def raise_fault(model: Any) -> None:
 def watch(name: str, check: Callable[[Any], None]) -> None:
     """`name` is our implementation's. `check` gets a model as soon as it has a fault."""
     make_quantizer, load = modeling_utils.get_hf_quantizer, PreTrainedModel._load_pretrained_model
+    validate = FineGrainedFP8HfQuantizer.validate_environment
 
     @functools.wraps(make_quantizer)
     def get_hf_quantizer(config: Any, requested: Any, device_map: Any, *rest: Any, **named: Any) -> Any:
@@ -39,12 +42,22 @@ def watch(name: str, check: Callable[[Any], None]) -> None:
         if is_ours and (own := mxfp4.quantizer_for(config, fields, requested)):
             setattr(own, _FIELDS, fields)
             return own, config, device_map
-        quantizer, *others = make_quantizer(config, requested, device_map, *rest, **named)
+        before = _IS_ALL_OURS.set(config._experts_implementation == name)
+        try:
+            quantizer, *others = make_quantizer(config, requested, device_map, *rest, **named)
+        finally:
+            _IS_ALL_OURS.reset(before)
         if isinstance(quantizer, FineGrainedFP8HfQuantizer):
             setattr(quantizer, _FIELDS, fields)
             if quantizer.pre_quantized and is_ours:
                 quantizer.quantization_config.scale_fmt = "float"  # or it rounds scales, but not their values
         return quantizer, *others
+
+    @functools.wraps(validate)
+    def validate_environment(quantizer: Any, *arguments: Any, **keywords: Any) -> None:
+        """It would dequantise the model wherever transformers' own kernels cannot run."""
+        if not (quantizer.pre_quantized and _IS_ALL_OURS.get()):
+            validate(quantizer, *arguments, **keywords)
 
     @functools.wraps(load)
     def load_weights(model: Any, state: Any, files: Any, load_config: Any, *rest: Any, **named: Any) -> Any:
@@ -58,6 +71,7 @@ def watch(name: str, check: Callable[[Any], None]) -> None:
         return result
 
     modeling_utils.get_hf_quantizer = get_hf_quantizer
+    FineGrainedFP8HfQuantizer.validate_environment = validate_environment
     PreTrainedModel._load_pretrained_model = staticmethod(load_weights)
 
 

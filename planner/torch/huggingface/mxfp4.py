@@ -16,6 +16,7 @@ from dsl_kernels.quantized.formats import E2M1, POWER_OF_TWO, Format
 from planner.api.products import prepare
 from planner.api.quantized import Quantized
 from planner.model.errors import InvalidProblemError, UnsupportedError
+from planner.ops import quantized
 from planner.torch.huggingface.layers import plain_parameter, refuse
 
 _BLOCK: Final = 32
@@ -78,7 +79,7 @@ class Experts(nn.Module):
             setattr(self, f"{name}_{part}", nn.Parameter(array, requires_grad=False))
 
     def _as_stored(self, name: str) -> tuple[Tensor, Tensor]:
-        q = self._weight(name)
+        q = getattr(quantized, "unwoven", lambda q: q)(self._weight(name))
         return q.values.contiguous().unflatten(-1, (-1, _BLOCK // 2)), q.scales.contiguous()
 
     def _restore(self) -> None:

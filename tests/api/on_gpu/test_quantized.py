@@ -34,6 +34,7 @@ class TestGradients(QuantizedGradientContract):
         return library_named("torch")
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("depth", [2880, 37])
 def test_arrays_that_end_at_the_edge_of_mapped_memory(depth):
     from tests.support.edge import EdgeCuPy
@@ -65,6 +66,29 @@ def test_a_replay_follows_new_data_and_repeats_its_bits(name):
         replay()
         same(library.read(out), factor * first)
         scales *= 2
+
+
+@pytest.mark.parametrize("drawn", [fp8_blocks, mxfp4])
+def test_no_dequantised_copy_of_a_weight_is_made_or_kept(drawn):
+    library = library_named("torch")
+    torch, (w_in, w_out) = library.xp, (drawn((8, rows, 512)).on(library).mT for rows in (1024, 512))
+    x, ids = (
+        put(library, normal((4, 512), "bfloat16")),
+        put(library, np.arange(8, dtype=np.int32).reshape(4, 2)),
+    )
+    shares, one_expert = put(library, np.ones((4, 2), np.float32)), 2 * 1024 * 512
+
+    def bytes_of(call):
+        """Those at the peak, and those that stay."""
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(3):  # The last may be a replay.
+            call()
+        return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+
+    assert max(bytes_of(lambda: planner.moe(x, w_in, w_out, ids, shares))) < one_expert
+    peak, kept = bytes_of(lambda: planner.matmul(x, w_in, backend="cublas"))
+    assert kept < one_expert and peak >= 8 * one_expert
 
 
 def test_numpy_arrays_go_to_a_named_route():

@@ -17,6 +17,7 @@ def test_each_kind_of_tile(case):
         case.check(library_named("torch"), max_sms=2)
 
 
+@pytest.mark.sanitize
 def test_scales_that_end_at_the_edge_of_mapped_memory():
     from tests.support.edge import EdgeCuPy
 

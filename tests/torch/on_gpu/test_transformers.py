@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.contracts.fp8_checkpoints import Fp8Contract
 from tests.contracts.huggingface import TransformersContract
 from tests.contracts.mxfp4 import Mxfp4Contract
 
@@ -13,5 +14,5 @@ def device():
     return "cuda"
 
 
-class TestTransformers(TransformersContract, Mxfp4Contract):
+class TestTransformers(TransformersContract, Fp8Contract, Mxfp4Contract):
     pass
