@@ -10,7 +10,6 @@ from dsl_kernels.arguments import Group
 from dsl_kernels.portable.coded import STEP, multiplied
 from dsl_kernels.portable.codes import CodeReader
 from dsl_kernels.portable.layout import CodeLayout, TileLayout
-from dsl_kernels.portable.loader import Store
 from dsl_kernels.portable.mainloop import Fragments, Mainloop
 from dsl_kernels.portable.mma import multiply
 from dsl_kernels.portable.reader import Fragment
@@ -46,8 +45,12 @@ class DecodingMainloop(Mainloop):
             return CodeReader(layout, order, self.firsts[name], count, coding, self.dtype)
         return super()._reader(name, layout, order, count)
 
-    def _copy_scales(self, number: Int32, stage: Int32) -> list[Store]:
-        return [store for loader in self.load_scales for store in loader.copy(number, stage)]
+    def fetch_scales(self, number: Int32) -> list[Any]:
+        return [loader.fetch(number) for loader in self.load_scales]
+
+    def _store_scales(self, number: Int32, stage: Int32, fetched: list[Any]) -> None:
+        for loader, bits in zip(self.load_scales, fetched, strict=True):
+            loader.store(number, stage, bits)
 
     def _read(self, stage: Int32, step: int) -> Fragments:
         span, within = divmod(step, self.span_steps)

@@ -60,14 +60,21 @@ class Mainloop:
         count = len(self.read_a.places) * len(self.read_b.places) * 2
         return [[NUMBER[self.spec.epilogue.accumulator](0) for _ in range(4)] for _ in range(count)]
 
-    def fill(self, number: Int32) -> None:
+    def fill(self, number: Int32, scales: list[Any]) -> list[Any]:
         """Start copying one of the first tiles to the stage of the same number."""
         parts, stage = self.steps - 1, self.first_stage + number * self.stage_bytes
-        scales = self._copy_scales(number, stage)
         for part in range(parts):
             _finish(self._copy(number, stage, part, parts))
-        _finish(scales)
         ptx.asm("cp.async.commit_group;")
+        return self.pass_scales(number, stage, scales)
+
+    def fetch_scales(self, number: Int32) -> list[Any]:
+        return []
+
+    def pass_scales(self, number: Int32, stage: Int32, scales: list[Any]) -> list[Any]:
+        """Store a tile's, and send for the next's. Within one turn of a loop, ptxas would wait for them."""
+        self._store_scales(number, stage, scales)
+        return self.fetch_scales(number + 1)
 
     def begin(self, stage: Int32) -> Fragments:
         """Wait for the oldest tile in flight, and read its first step.
@@ -86,14 +93,12 @@ class Mainloop:
         Each step is read one step early, so the barrier falls before the last one, whose MMAs hide it.
         """
         parts, ahead = self.steps - 1, number + (self.spec.config.stages - 1)
-        scales = self._copy_scales(ahead, free)
         for step in range(parts):
             add, upcoming = self._adder(stage, step), self._read(stage, step + 1)
             stores = self._copy(ahead, free, step, parts)
             sums, fragments = add(sums, fragments), upcoming
             _finish(stores)
         add = self._adder(stage, parts)
-        _finish(scales)
         ptx.asm("cp.async.commit_group;")
         stage = ptx.select(stage == self.last_stage, self.first_stage, stage + self.stage_bytes)
         upcoming = self.begin(stage)
@@ -139,8 +144,8 @@ class Mainloop:
         stores = self.load_a.copy(number, stage, part, parts)
         return stores + self.load_b.copy(number, stage + self.b_start, part, parts)
 
-    def _copy_scales(self, number: Int32, stage: Int32) -> list[Store]:
-        return []
+    def _store_scales(self, number: Int32, stage: Int32, fetched: list[Any]) -> None:
+        pass
 
     def _read(self, stage: Int32, step: int) -> Fragments:
         return self.read_a.read(stage, step), self.read_b.read(stage + self.b_start, step)
@@ -156,13 +161,16 @@ def accumulate(loop: Constexpr[Mainloop], meanwhile: Constexpr) -> list[Fragment
 
     `meanwhile` is called once the first copies are under way.
     """
-    fill, consume = loop.fill, loop.consume  # The DSL would carry `loop` through a loop that calls it.
-    for number in cutlass.range(loop.spec.config.stages - 1, unroll=1):
-        fill(number)
+    # The DSL would carry `loop` through a loop that calls it.
+    fill, pass_scales, consume, ahead = loop.fill, loop.pass_scales, loop.consume, loop.spec.config.stages - 1
+    scales = loop.fetch_scales(Int32(0))
+    for number in cutlass.range(ahead, unroll=1):
+        scales = fill(number, scales)
     meanwhile()
     stage, free = loop.first_stage, loop.last_stage
     fragments, sums = loop.begin(stage), loop.zeros()
     for number in cutlass.range(loop.tiles, unroll=1):
+        scales = pass_scales(number + ahead, free, scales)
         following, fragments, sums = consume(number, stage, free, fragments, sums)
         stage, free = following, stage
     ptx.asm("cp.async.wait_all;")  # The next tile of the result starts on the same stages.

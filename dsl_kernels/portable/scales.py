@@ -1,7 +1,6 @@
 """Brings a quantised operand's scales and zero points to shared memory, and applies the scales to sums."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -14,7 +13,7 @@ from dsl_kernels.operands import PARTS
 from dsl_kernels.portable.coded import Coding, DecodingConfig, scales_pitch
 from dsl_kernels.portable.codes import decoded_in
 from dsl_kernels.portable.layout import TileLayout
-from dsl_kernels.portable.loader import Places, Store
+from dsl_kernels.portable.loader import Places
 from dsl_kernels.portable.reader import Fragment
 from dsl_kernels.quantized.device import decode
 from schedulers.tile import Tile, divide
@@ -38,7 +37,7 @@ class _Part:
 class ScaleLoader:
     """A stage has a float32 scale for each span and place, and likewise a negated zero point, twice.
 
-    A thread keeps to one span of every stage. What lies outside the operand is zero, and is never read.
+    A thread keeps to one span of every stage. Past the last term they are 0, and are not read.
     """
 
     def __init__(
@@ -74,25 +73,26 @@ class ScaleLoader:
             )
             self.lines.append((further, divide(line, Int32(parts.block_places))[0], is_inside, factor))
 
-    def copy(self, number: Int32, stage: Int32) -> list[Store]:
-        """Send for those of tile `number`. The caller runs the stores once it has other work behind it."""
-        exists = self.terms_left > number * self.depth
+    def fetch(self, number: Int32) -> list[list[Int32]]:
+        """The bits of this thread's scales and zero points in tile `number`."""
         col, _ = divide(self.term + number * self.depth, self.block_terms)
-        stores: list[Store] = []
-        for further, row, is_inside, factor in self.lines:
-            wanted = is_inside & exists
-            bits = [part.fetch(row, col, wanted) for part in (self.scales, self.zeros) if part]
-            stores.append(partial(self._store, stage + self.offset, 4 * further, wanted, factor, *bits))
-        return stores
+        exists = self.terms_left > number * self.depth
+        return [
+            [part.fetch(row, col, is_inside & exists) for part in (self.scales, self.zeros) if part]
+            for _, row, is_inside, _ in self.lines
+        ]
 
-    def _store(self, address: Int32, offset: int, wanted: Boolean, factor: Float32, *bits: Int32) -> None:
+    def store(self, number: Int32, stage: Int32, fetched: list[list[Int32]]) -> None:
         assert self.scales
-        scale = ptx.compute("mul.rn.f32", Float32, self.scales.value(bits[0]), factor)
-        words = [ptx.select(wanted, scale.bitcast(Int32), 0)]
-        if self.zeros:
-            words.append(numbers.encode_pair(self.zero_type, *[-self.zeros.value(bits[1])] * 2))
-        for start, word in zip(self.starts, words, strict=False):
-            ptx.asm(f"@$2 st.shared.b32 [$0+{start + offset}], $1;", inputs=[address, word, self.has_room])
+        exists = self.terms_left > number * self.depth
+        for (further, _, _, factor), bits in zip(self.lines, fetched, strict=True):
+            scale = ptx.compute("mul.rn.f32", Float32, self.scales.value(bits[0]), factor)
+            words = [ptx.select(exists, scale.bitcast(Int32), 0)]
+            if self.zeros:
+                words.append(numbers.encode_pair(self.zero_type, *[-self.zeros.value(bits[1])] * 2))
+            for start, word in zip(self.starts, words, strict=False):
+                text = f"@$2 st.shared.b32 [$0+{start + 4 * further}], $1;"
+                ptx.asm(text, inputs=[stage + self.offset, word, self.has_room])
 
 
 class ScaleReader:

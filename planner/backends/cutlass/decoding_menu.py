@@ -123,7 +123,9 @@ _MMA_FACTOR: Final = 1.5
 _MEMORY_FACTOR: Final = 1.15
 _LAUNCH_US: Final = 2.5
 _BYTE_INSTRUCTIONS: Final = 8  # To copy an element of an operand that is not aligned.
-_SCALE_INSTRUCTIONS: Final = 12
+_SCALE_INSTRUCTIONS: Final = 24
+_LOOP_INSTRUCTIONS: Final = 50
+_E4M3_INSTRUCTIONS: Final = 7  # For a pair, before compute capability 8.9.
 
 
 class DecodingWork(NamedTuple):
@@ -155,7 +157,7 @@ def _work_of(problem: Problem, device: Device, route: Route) -> DecodingWork:
         tiling.rounded_up(tiling.tiles / device.sms),
         tiling.rounded_up(tiling.tiles / device.sms / resident),
         ceil(problem.k / route.choice.splits / config.k),
-        _instructions(route.spec),
+        _instructions(route.spec, device),
         2e6 * config.m * config.n * config.k / peak,
         elements,
         elements * effort_of(route.spec.epilogue.activation),
@@ -163,7 +165,7 @@ def _work_of(problem: Problem, device: Device, route: Route) -> DecodingWork:
     )
 
 
-def _instructions(spec: GemmSpec) -> float:
+def _instructions(spec: GemmSpec, device: Device) -> float:
     config: Any = spec.config
     columns, spans = config.n // config.warps_n, config.k // config.span
     is_bfloat16, sums = "bfloat16" in (spec.a.dtype, spec.b.dtype), config.m * columns / 32
@@ -176,7 +178,8 @@ def _instructions(spec: GemmSpec) -> float:
         count += copied * (_BYTE_INSTRUCTIONS if not operand.aligned else 1 / 3)
         if coding:
             pair = 5 + (coding.bits == 8) * (2 * is_bfloat16 + 2 * (operand.contiguous != "k") - 1)
+            pair += _E4M3_INSTRUCTIONS * (coding.dtype == "float8_e4m3fn" and device.capability < (8, 9))
             arrays = bool(coding.scale_dtype) + bool(coding.zero_dtype)
             count += own * config.k / 64 * (pair + bool(coding.zero_dtype))
             count += arrays * spans * (own / 8 + extent / config.threads * _SCALE_INSTRUCTIONS)
-    return count
+    return count + _LOOP_INSTRUCTIONS

@@ -71,12 +71,12 @@ def test_a_replay_follows_new_data_and_repeats_its_bits(name):
 @pytest.mark.parametrize("drawn", [fp8_blocks, mxfp4])
 def test_no_dequantised_copy_of_a_weight_is_made_or_kept(drawn):
     library = library_named("torch")
-    torch, (w_in, w_out) = library.xp, (drawn((8, rows, 512)).on(library).mT for rows in (1024, 512))
+    torch, (w_in, w_out) = library.xp, (drawn((8, rows, 1024)).on(library).mT for rows in (2048, 1024))
     x, ids = (
-        put(library, normal((4, 512), "bfloat16")),
+        put(library, normal((4, 1024), "bfloat16")),
         put(library, np.arange(8, dtype=np.int32).reshape(4, 2)),
     )
-    shares, one_expert = put(library, np.ones((4, 2), np.float32)), 2 * 1024 * 512
+    shares, one_expert = put(library, np.ones((4, 2), np.float32)), 2 * 2048 * 1024
 
     def bytes_of(call):
         """Those at the peak, and those that stay."""
