@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
 from dsl_kernels.portable.coded import multiplied
 from planner.backends.base import Candidate, innermost_batch, refusal_of
@@ -61,8 +61,7 @@ class DecodingBackend(CutlassBackend):
         choices = [
             replace(whole, splits=splits)
             for whole in _tilings(inner, device)
-            if str(whole) == tile
-            and 1 <= splits <= (ceil_div(inner.k, whole.config.k) if can_split(inner) else 1)
+            if str(whole) == tile and 1 <= splits <= _most_splits(inner, whole)
         ]
         return self.legal(choices, problem, device)
 
@@ -87,12 +86,14 @@ def _tilings(problem: Problem, device: Device) -> list[Choice]:
     return menu.tilings(problem) if menu.is_decodable(problem, device) and not problem["index"] else []
 
 
+def _most_splits(problem: Problem, whole: Any) -> int:
+    return ceil_div(problem.k, whole.config.k) if can_split(problem) else 1
+
+
 def _splits(problem: Problem, device: Device, whole: Choice) -> set[int]:
-    """None, and as many parts of K as give every SM one block, or all that it can hold."""
-    if not can_split(problem):
-        return {1}
+    """One part of K, and as many as give every SM one block, or all that it can hold."""
     config, tiles = whole.config, count_tiles(problem, whole)
-    most = problem.k // config.k // _LEAST_STAGES_IN_A_SPLIT
+    most = _most_splits(problem, whole) // _LEAST_STAGES_IN_A_SPLIT
     rooms = 0, device.sms, device.sms * config.blocks_per_sm(problem.a.dtype, device.shared_memory)
     return {max(1, min(room // tiles, most)) for room in rooms}
 

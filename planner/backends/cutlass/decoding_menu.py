@@ -9,7 +9,7 @@ from dsl_kernels.operands import ARRAYS_OF, number_as_address
 from dsl_kernels.portable import coded
 from dsl_kernels.portable.coded import LONGEST_SPAN, STEP, Coding, Parts, PartsOfBoth
 from dsl_kernels.portable.config import LEAST_CAPABILITY
-from dsl_kernels.quantized.formats import CODES, WHOLE, Format
+from dsl_kernels.quantized.formats import CODES, WHOLE
 from dsl_kernels.spec import GemmSpec
 from planner.backends import constants
 from planner.backends.cost import FITTED_ON, Piece, effort_of, overlapped, traffic
@@ -28,7 +28,6 @@ _INTEGERS: Final = {
     "int4": (range(-8, 8), ("int8",)),
     "uint4": (range(16), ("int8", "uint8")),
 }
-_READ_FIELDS: Final = 1 + Format._fields.index("tensor_scale")  # A later one may say that bits lie otherwise.
 
 
 def is_decodable(problem: Problem, device: Device) -> bool:
@@ -47,7 +46,7 @@ def _is_decodable(problem: Problem, name: str) -> bool:
     values, zero_types = _INTEGERS.get(format.dtype, ((0,), ()))
     along_k, terms = -1 if name == "a" else -2, _block(problem, name)[1]
     return (
-        format == Format(*format[:_READ_FIELDS], precision=format.precision)
+        not getattr(format, "woven", False)
         and format.packed in (0, along_k)
         and (terms == WHOLE or terms % STEP == 0)
         and (zeros.dtype in zero_types if zeros else format.zero_point in values)
