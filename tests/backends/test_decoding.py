@@ -70,11 +70,11 @@ def test_it_compiles_and_predicates_every_read(arch, case):
     ids=str,
 )
 def test_a_few_tokens_need_no_copy_of_a_weight(target, format):
-    w = coded((32, 5760, 2880), *format).mT
+    w, where = coded((32, 5760, 2880), *format).mT, {"target": target, "backend": "cutlass"}
     for x in (Spec((1, 2880), "bfloat16"), Spec((64, 2880), "float16")):
         for plan in (
-            planner.plan(x, w[0], target=target),
-            planner.plan_grouped(x, w, Spec((33,), "int32"), activation="swiglu", target=target),
+            planner.plan(x, w[0], **where),
+            planner.plan_grouped(x, w, Spec((33,), "int32"), activation="swiglu", **where),
         ):
             assert "decoding" in plan.candidate.config and decodes(plan) == {True, False}
             assert plan.workspace_size < 5760 * 2880 and plan.guarantee.multiply == x.dtype
