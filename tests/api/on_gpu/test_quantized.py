@@ -71,7 +71,8 @@ def test_a_replay_follows_new_data_and_repeats_its_bits(name):
 @pytest.mark.parametrize("drawn", [fp8_blocks, mxfp4])
 def test_no_dequantised_copy_of_a_weight_is_made_or_kept(drawn):
     library = library_named("torch")
-    torch, (w_in, w_out) = library.xp, (drawn((8, rows, 1024)).on(library).mT for rows in (2048, 1024))
+    torch = library.xp
+    w_in, w_out = (planner.Quantized.stack([drawn((n, 1024)).on(library)] * 64).mT for n in (2048, 1024))
     x, ids = (
         put(library, normal((4, 1024), "bfloat16")),
         put(library, np.arange(8, dtype=np.int32).reshape(4, 2)),
@@ -87,7 +88,7 @@ def test_no_dequantised_copy_of_a_weight_is_made_or_kept(drawn):
         return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
 
     assert max(bytes_of(lambda: planner.moe(x, w_in, w_out, ids, shares))) < one_expert
-    peak, kept = bytes_of(lambda: planner.matmul(x, w_in, backend="cublas"))
+    peak, kept = bytes_of(lambda: planner.matmul(x, w_in[:8], backend="cublas"))
     assert kept < one_expert and peak >= 8 * one_expert
 
 
