@@ -4,14 +4,14 @@ Two warpgroups multiply and store. In the third, one warp loads by TMA, one runs
 and two gather rows or load scales, if there are any.
 """
 
-from typing import Annotated, Any, Final, get_args
+from typing import Any, Final
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 from cutlass.cute.nvgpu import cpasync
 
-from dsl_kernels.arguments import Arguments, Call, unpacked
+from dsl_kernels.arguments import Arguments, Call, QuantisedCall, unpacked, without_rare
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.config import SharedLayout, config_of, has_unowned_tiles, refusal
 from dsl_kernels.hopper.consumer import MathGroup
@@ -20,7 +20,7 @@ from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp, Ter
 from dsl_kernels.hopper.scales import ScaleWarp
 from dsl_kernels.hopper.scaling import ScaleSteps
 from dsl_kernels.hopper.tma import Maps, make_maps
-from dsl_kernels.operands import PARTS, RARE
+from dsl_kernels.operands import PARTS
 from dsl_kernels.spec import GemmSpec, Geometry
 
 _LOAD_WARP: Final = MATH_WARPS
@@ -35,18 +35,16 @@ def launch(spec: cutlass.Constexpr, geometry: Geometry, *flat: Call) -> None:
     _launch(spec, *unpacked(spec, geometry, flat))
 
 
-# The addresses of the RARE operands follow the others.
-_ScaledCall = Annotated[Any, lambda spec: (*[Int64] * len(RARE), *get_args(Call)[1](spec))]
-
-
 @cute.jit
-def launch_scaled(spec: cutlass.Constexpr, steps: ScaleSteps, geometry: Geometry, *flat: _ScaledCall) -> None:
+def launch_scaled(
+    spec: cutlass.Constexpr, steps: ScaleSteps, geometry: Geometry, *flat: QuantisedCall
+) -> None:
     _launch(spec, *_with_scales(spec, steps, geometry, flat))
 
 
 @cute.jit
 def launch_unpacking(
-    spec: cutlass.Constexpr, steps: PartSteps, geometry: Geometry, *flat: _ScaledCall
+    spec: cutlass.Constexpr, steps: PartSteps, geometry: Geometry, *flat: QuantisedCall
 ) -> None:
     _launch(spec, *_with_scales(spec, steps, geometry, flat))
 
@@ -54,8 +52,8 @@ def launch_unpacking(
 def _with_scales(
     spec: GemmSpec, steps: ScaleSteps | PartSteps, geometry: Geometry, flat: tuple[Any, ...]
 ) -> tuple[Arguments, CUstream]:
-    rare = dict(zip(RARE, flat[spec.slots :], strict=False))
-    arguments, stream = unpacked(spec, geometry, (*flat[: spec.slots], *flat[spec.slots + len(RARE) :]))
+    flat, rare = without_rare(spec, flat)
+    arguments, stream = unpacked(spec, geometry, flat)
     if isinstance(steps, PartSteps):
         return arguments._replace(scales=(Parts(*(rare[f"b_{name}"] for name in PARTS)), steps)), stream
     a, b = (rare[f"{name}_scales"] for name in ("ba" if spec.swapped else "ab"))

@@ -25,14 +25,10 @@ class Candidate:
     seconds: float = field(default=0.0, compare=False)  # predicted, at the plan's sizes
 
     def as_backend(self) -> base.Backend:
-        from planner.backends.cutlass import decoding, decoding_menu, scaled, scaled_menu, unpacking, unpacking_menu  # slow to import
+        from planner.backends.cutlass.unpacking import owner_of  # too slow for `import planner`
 
-        if self.backend == scaled.SCALED.name and scaled_menu.has_label(self.config):
-            return _Pinned(scaled.SCALED, self.config)
-        if self.backend == unpacking.UNPACKING.name and unpacking_menu.has_label(self.config):
-            return _Pinned(unpacking.UNPACKING, self.config)
-        if self.backend == decoding.DECODING.name and decoding_menu.has_label(self.config):
-            return _Pinned(decoding.DECODING, self.config)
+        if (owner := owner_of(self.config)) and owner.name == self.backend:
+            return _Pinned(owner, self.config)
         offered = chooser.backends_for(self.parent)
         return _Pinned(next(each for each in offered if each.name == self.backend), self.config)
 

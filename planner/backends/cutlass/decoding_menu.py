@@ -46,7 +46,7 @@ def _is_decodable(problem: Problem, name: str) -> bool:
     values, zero_types = _INTEGERS.get(format.dtype, ((0,), ()))
     along_k, terms = -1 if name == "a" else -2, _block(problem, name)[1]
     return (
-        not getattr(format, "woven", False)
+        not format.woven
         and format.packed in (0, along_k)
         and (terms == WHOLE or terms % STEP == 0)
         and (zeros.dtype in zero_types if zeros else format.zero_point in values)

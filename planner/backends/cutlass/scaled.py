@@ -13,14 +13,13 @@ from dsl_kernels.hopper.config import MATH_GROUPS, config_of, layout_of
 from planner.backends import constants
 from planner.backends.base import Candidate, Runner, innermost_batch, over_outer_batches, refusal_of
 from planner.backends.cost import overlapped
-from planner.backends.cutlass import BACKEND, CutlassBackend, quantising
+from planner.backends.cutlass import CutlassBackend, quantising
 from planner.backends.cutlass import scaled_menu as menu
 from planner.backends.cutlass.choices import can_split, fitted_with_label
 from planner.backends.cutlass.decoding import DECODING
 from planner.backends.cutlass.fitted_menu import fitted_choices
 from planner.backends.cutlass.routes import Choice, Route, count_tiles
 from planner.backends.cutlass.tiling import tiling_of
-from planner.backends.expanding import expanding
 from planner.gpu import driver
 from planner.model.devices import Device
 from planner.model.problem import Form, Problem

@@ -9,9 +9,10 @@ from typing import Any, Final
 from dsl_kernels.elements import ELEMENTS
 from dsl_kernels.quantized.formats import E2M1, POWER_OF_TWO
 from planner.backends.base import Candidate, innermost_batch, refusal_of
-from planner.backends.cutlass import BACKEND, CutlassBackend
+from planner.backends.cutlass import BACKEND, CutlassBackend, decoding_menu, scaled_menu
 from planner.backends.cutlass import unpacking_menu as menu
 from planner.backends.cutlass.choices import can_split, fitted_with_label
+from planner.backends.cutlass.decoding import DECODING
 from planner.backends.cutlass.routes import Choice, Route
 from planner.backends.cutlass.scaled import SCALED
 from planner.backends.cutlass.unpacking_timing import cuts
@@ -102,3 +103,9 @@ UNPACKING: Final = UnpackingBackend()
 
 def for_quantised(backend: Any) -> Any:
     return UNPACKING if backend is BACKEND else expanding(backend)
+
+
+def owner_of(config: str) -> CutlassBackend | None:
+    """The backend whose own tiles have such a label, if they read quantised operands."""
+    owners = (scaled_menu, SCALED), (menu, UNPACKING), (decoding_menu, DECODING)
+    return next((backend for its_menu, backend in owners if its_menu.has_label(config)), None)

@@ -16,7 +16,7 @@ from dsl_kernels.quantized.formats import E2M1, POWER_OF_TWO, Format
 from planner.api.products import prepare
 from planner.api.quantized import Quantized
 from planner.model.errors import InvalidProblemError, UnsupportedError
-from planner.ops import quantized
+from planner.ops.quantized import unwoven
 from planner.torch.huggingface.layers import plain_parameter, refuse
 
 _BLOCK: Final = 32
@@ -79,8 +79,8 @@ class Experts(nn.Module):
             setattr(self, f"{name}_{part}", nn.Parameter(array, requires_grad=False))
 
     def _as_stored(self, name: str) -> tuple[Tensor, Tensor]:
-        q = getattr(quantized, "unwoven", lambda q: q)(self._weight(name))
-        return q.values.contiguous().unflatten(-1, (-1, _BLOCK // 2)), q.scales.contiguous()
+        values, scales, *_ = unwoven(self._weight(name)).arrays
+        return values.contiguous().unflatten(-1, (-1, _BLOCK // 2)), scales.contiguous()
 
     def _restore(self) -> None:
         for name in list(self._formats):
