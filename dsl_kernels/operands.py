@@ -66,10 +66,12 @@ _USUAL: Final = (
     Row("kept", "mn", "training", _real),
     Row("wide_out", "mn", "training", _real),  # That input, or with `kept` its gradient.
     Row("dots", "mn", "training", _only("float32")),  # The last result, summed over each DOT_COLUMNS.
+    # With these, the bytes of `out` are the result's codes in `quantized.specs.TOKEN_FORMAT`.
+    Row("out_scales", "mn", "part", _only("float32")),
 )
 DOT_COLUMNS: Final = 64
 WIDE: Final = ("kept", "wide_out")
-FURTHER_RESULTS: Final = ("wide_out", "dots")
+FURTHER_RESULTS: Final = ("wide_out", "dots", "out_scales")
 FOR_LAYERS: Final = frozenset({"index", *WIDE, *FURTHER_RESULTS})
 
 OPERANDS: Final = tuple(row.name for row in _USUAL)  # In the order in which their addresses are passed.

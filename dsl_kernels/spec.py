@@ -43,6 +43,10 @@ class EpilogueSpec:
         return gate_of(self.activation) == "interleaved"
 
     @property
+    def quantises(self) -> bool:
+        return "out_scales" in self.written
+
+    @property
     def extras(self) -> tuple[str, ...]:
         """Those that are not among the terms are numbers."""
         return EXTRAS[: count_extras(self.activation)]

@@ -102,7 +102,7 @@ class FragmentEpilogue:
             return found
 
         sums = {j: halves_of(self.spec, accumulators, i, j) for j in blocks}
-        evaluate = self.formula.all_results if self.spec.written else self.formula.result
+        evaluate = self.formula.all_results if "wide_out" in self.spec.written else self.formula.result
         results = [
             [
                 evaluate(

@@ -32,6 +32,7 @@ from schedulers.tile import Tile, count_blocks
 MATH_WARPS: Final = 4 * MATH_GROUPS
 _TURN_BARRIERS: Final = 1  # Named barrier 0 is the whole block's.
 _STORE_BARRIERS: Final = _TURN_BARRIERS + MATH_GROUPS
+_BOTH_BARRIER: Final = _STORE_BARRIERS + MATH_GROUPS
 
 
 class ThreadBlock:
@@ -170,6 +171,9 @@ class ThreadBlock:
 
     def sync_group(self, group: Int32) -> None:
         ptx.asm("bar.sync $0, 128;", inputs=[_STORE_BARRIERS + group])
+
+    def sync_both_groups(self) -> None:
+        ptx.asm(f"bar.sync {_BOTH_BARRIER}, 256;")
 
 
 def publish_to_async_proxy() -> None:

@@ -7,16 +7,17 @@ from cutlass import Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.epilogue import numbers
-from dsl_kernels.hopper.config import MMA_ROWS, SharedLayout
+from dsl_kernels.hopper.config import MMA_ROWS, Box, SharedLayout
 from dsl_kernels.spec import EpilogueSpec
 
 
 class SharedBox:
     """One warp's 16 rows of it. Fragments are fours of values, as in `dsl_kernels.epilogue.fragments`."""
 
-    def __init__(self, layout: SharedLayout, warp: Int32) -> None:
-        assert layout.out_box is not None
-        self.box = box = layout.out_box
+    def __init__(self, layout: SharedLayout, warp: Int32, own: Box | None = None) -> None:
+        box = own or layout.out_box
+        assert box is not None
+        self.box = box
         self.row, self.lower = warp * layout.warp_rows, layout.lower
         self.warp = warp
         self.buffer_bytes = layout.buffer_bytes

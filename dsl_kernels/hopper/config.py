@@ -11,6 +11,7 @@ from typing import ClassVar, Final, NamedTuple
 from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, ITEMSIZE
 from dsl_kernels.hopper.four_bits import DEEPEST, Weights
 from dsl_kernels.hopper.scaling import BATCH, BATCHES, Scales, StagedScales, pitch_of
+from dsl_kernels.hopper.transposing import Transposing, refusal_to_quantise
 from dsl_kernels.spec import GemmSpec, TileConfig
 
 SHARED_BYTES: Final = 232448
@@ -174,7 +175,7 @@ class SharedLayout:
         )  # With their barriers.
 
         wide = [("wide_out", half) for half in epilogue.halves_of("wide_out")]
-        self.results = [("out", 0), *(wide if epilogue.written else ())]
+        self.results = [("out", 0), *(wide if "wide_out" in epilogue.written else ())]
 
         # A warpgroup's: two boxes' shares of dots, and for each of a tile's columns its row_scale and dots.
         self.dot_room = 2 * DOT_BYTES + 4 * config.n * (1 + config.group_rows // MMA_ROWS)
@@ -183,6 +184,7 @@ class SharedLayout:
         staged, each = is_staged(spec), len(self.results)
         small = _BUFFER_OF_SEVERAL if epilogue.written else _SMALL_BUFFER
         least = MATH_GROUPS * 2 * (staged * each + len(self.terms)) * small
+        least += Transposing.least_bytes(epilogue)
         # Nothing hides a scaled tile's epilogue, so it should not wait for its stores as well.
         is_exposed = self.scales and self.b.panels == 1 and not (config.pingpong or spec.fitted or self.terms)
         reserved = MATH_GROUPS * 3 * _LARGE_BUFFER if is_exposed and staged else 0
@@ -205,6 +207,8 @@ class SharedLayout:
 
         self.buffers_start = self.stages * self.stage_bytes
         self.group_bytes = (self.buffers * each + self.term_slots * len(self.terms)) * self.buffer_bytes
+        self.transposing = Transposing.of(epilogue, config.group_rows, config.n, MATH_GROUPS * spare)
+        self.group_bytes += spare // 16 * 16 * epilogue.quantises
         self.dots_start = self.buffers_start + MATH_GROUPS * self.group_bytes
         self.control_start = self.dots_start + dot_bytes
         self.scales_start = self.control_start + _CONTROL_BYTES
@@ -266,6 +270,13 @@ def ragged_axis(spec: GemmSpec) -> str | None:
     return spec.form[-1] if spec.form.startswith("ragged") else None
 
 
+def summed_columns(spec: GemmSpec) -> int:
+    """Those of one wgmma. Beside the sums of a wide scaled tile, registers hold only half of a stage's."""
+    config = spec.config
+    is_wide = config.n > _MAX_ACCUMULATORS and not config.narrowing
+    return config.n // 2 if is_wide and isinstance(config, ScaledConfig) and not config.widens else config.n
+
+
 def has_unowned_tiles(spec: GemmSpec) -> bool:
     return ragged_axis(spec) in ("m", "n")
 
@@ -273,7 +284,7 @@ def has_unowned_tiles(spec: GemmSpec) -> bool:
 def is_staged(spec: GemmSpec) -> bool:
     """Whether the result goes through shared memory. Only 16-bit elements can be transposed on the way."""
     size = ITEMSIZE[spec.out.dtype]
-    return size == 2 or (size < 8 and spec.out.contiguous == "n")
+    return size == 2 or (size < 8 and spec.out.contiguous == "n" and not spec.epilogue.quantises)
 
 
 def stores_by_tma(spec: GemmSpec) -> bool:
@@ -302,7 +313,8 @@ def refusal(spec: GemmSpec) -> str | None:
     ):
         return "the tile is not made of whole wgmma instructions"
     blocks = config.group_rows // MMA_ROWS + _promotes(spec)
-    if blocks * config.n // 2 > _MAX_ACCUMULATORS:
+    sums = blocks * config.n // 2 - (config.n - summed_columns(spec)) // 2
+    if sums > _MAX_ACCUMULATORS:
         return "the accumulators do not fit in registers"
     if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
         return "narrowing must go in whole fragments, in steps that divide the tile"
@@ -338,10 +350,12 @@ def refusal(spec: GemmSpec) -> str | None:
             )
     elif layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
         return "only scaled fp8 is widened, beside a b that is contiguous along k"
-    if blocks * config.n // 2 + _held_registers(layout) > _MAX_SCALED:
+    if sums + _held_registers(layout) > _MAX_SCALED:
         return "the accumulators and scales do not fit in registers"
     if spec.gather and (ragged_axis(spec) not in ("n", "k") or layout.b.peers > 1):
         return "gathered rows must be ragged, and cannot be multicast"
+    if epilogue.quantises:
+        return refusal_to_quantise(spec, layout.rows, layout.columns, bool(layout.scales))
     if epilogue.written and not (spec.form == "ragged_n" and epilogue.transposed and stores_by_tma(spec)):
         return "further results need swapped ragged rows, which TMA stores"
     if "kept" in dict(epilogue.terms) and "kept" not in spec.lined_up:

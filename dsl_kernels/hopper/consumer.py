@@ -12,6 +12,7 @@ from dsl_kernels.hopper.config import has_unowned_tiles
 from dsl_kernels.hopper.further import FurtherResults
 from dsl_kernels.hopper.mainloop import Mainloop, Place, first_place
 from dsl_kernels.hopper.pipeline import first_position
+from dsl_kernels.hopper.quantising import QuantisingStore, zero_scales
 from dsl_kernels.hopper.reduction import Reduction
 from dsl_kernels.hopper.store import StagedStore, Turns, finish_stores
 from dsl_kernels.hopper.terms import StagedTerms
@@ -72,6 +73,9 @@ class MathGroup:
 
         sums = mainloop.run(position, tile)
         fragments = mainloop.fragments(reduction.add_parts(sums) if reduction else sums)
+        if spec.epilogue.quantises:
+            QuantisingStore(block, self.group, self.warp, own, mainloop.first_row).store(epilogue, fragments)
+            return turns
         if box is None:
             epilogue.store_directly(fragments)
             return turns
@@ -92,6 +96,8 @@ class MathGroup:
         threads = 128 if block.config.pingpong else 32 * MATH_WARPS
         thread = cute.arch.thread_idx()[0] & (threads - 1)
         zero_tile(block.group(tile).matrix("out", out.dtype), tile, out.contiguous, thread, threads)
+        if block.spec.epilogue.quantises:
+            zero_scales(block, tile, thread, threads)
         if halves := len(block.layout.results) - 1:  # In either layout, the tiles together cover every row.
             wide = tile._replace(row=tile.row * halves, row_end=tile.row_end * halves)
             zero_tile(block.group(tile).matrix("wide_out", out.dtype), wide, out.contiguous, thread, threads)

@@ -1,6 +1,7 @@
 """A math warpgroup's walk along k: wait for a stage, multiply it, give it back."""
 
 import functools
+from itertools import product
 from typing import Any, NamedTuple
 
 import cutlass
@@ -11,7 +12,7 @@ from dsl_kernels.elements import FP8
 from dsl_kernels.epilogue.numbers import NUMBER
 from dsl_kernels.hopper import wgmma, widening
 from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
-from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS
+from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, summed_columns
 from dsl_kernels.hopper.pipeline import Position, first_position, wait_for_all
 from dsl_kernels.hopper.scales import Promotion, count_after
 from dsl_kernels.hopper.unpacking import Unpacking
@@ -120,7 +121,8 @@ class Mainloop:
     @cute.jit
     def _promoting_loop(self, width: int, place: Place, tile: Tile) -> list[Any]:
         """fp8 tensor cores keep only about 14 bits of a sum, so each stage's sum is added here in float32."""
-        sums, partial = [Float32(0)] * (len(self.lines) * width // 2), [Float32(0)] * (width // 2)
+        sums = [Float32(0)] * (len(self.lines) * width // 2)
+        partial = [Float32(0)] * (min(width, summed_columns(self.spec)) // 2)
         position = place.stage
         end = Int32(cute.arch.make_warp_uniform(place.scales + self.block.count_stages(tile)))  # Only once.
         promotion = Promotion(self.block, self.first_line, self.lines, width // 2)
@@ -166,23 +168,25 @@ class Mainloop:
         added: list[Any] = []
         block, slot, factor = self.block, position.slot, promotion.factors(scales)
         following, widens = block.stages.next(position), block.layout.b.panels > 1
-        for line, own in zip(self.lines, self._by_block(sums), strict=True):
+        parts = product(self.lines, range(0, len(sums) // len(self.lines), size := len(partial)))
+        for (line, first), own in zip(parts, _pieces(sums, size), strict=True):
+            part, is_last = slice(first, first + size), len(added) + size == len(sums)
             if widens:
                 if added:  # It passes at once. The branch does what `never` does.
                     block.wait_for_stage(position)
                 started = widening.start_product(block, slot, self.first_line, line, len(own))
             else:
                 wgmma.begin()
-                started = self._multiply(partial, line, slot, never)
+                started = self._multiply(partial, line, slot, never, column=2 * first)
                 wgmma.commit()
-            promotion.prepare(line, factor)
-            if line == self.lines[-1]:
+            promotion.prepare(line, factor, part)
+            if is_last:
                 promotion.release(count, count + 1 == end)
                 self._wait_ahead(promotion, following, count + 1, count + 1 == end)
             finished = wgmma.finish(started)
-            if line == self.lines[-1]:
+            if is_last:
                 block.release_stage(slot, True)
-            added += promotion.add(line, factor, own, finished)
+            added += promotion.add(line, factor, own, finished, part)
             partial = partial if widens else finished
         return added, partial, promotion.read(count + 1), following
 
@@ -194,9 +198,11 @@ class Mainloop:
         accumulate: Boolean,
         first_step: Any = 0,
         steps: int = wgmma.STEPS,
+        column: int = 0,
     ) -> list[Any]:
         stage = slot * (self.block.stage_bytes >> 4)
         a, b = (stage + first_step * wgmma.step_distance(side) for side in self.sides)
+        b += column * LINE_BYTES // 16
         return wgmma.multiply(
             self.spec, self.sides, sums, self.a + a + line * LINE_BYTES // 16, self.b + b, accumulate, steps
         )

@@ -25,6 +25,7 @@ from schedulers.tile import DONE, Tile
 
 _AT_ONCE: Final = 32 * GATHER_WARPS // BATCH  # The scales of a stage that one load by every lane brings.
 _IN_FLIGHT: Final = 10  # A lane's loads, as far as its few registers go.
+_ALL: Final = slice(None)
 
 
 def count_after(block: ThreadBlock, count: Int32, tile: Tile) -> Int32:
@@ -161,20 +162,22 @@ class Promotion:
 
         return factor
 
-    def prepare(self, line: int, factor: Callable[..., Any]) -> None:
-        """Form a block's factors while its wgmmas run, unless each sum has its own."""
+    def prepare(self, line: int, factor: Callable[..., Any], part: slice = _ALL) -> None:
+        """Form the factors for a part of a block while its wgmmas run, unless each sum has its own."""
         if not all(side and side.span == 1 for side in (self.a, self.b)):
-            for places in self.places[line]:
+            for places in self.places[line][part]:
                 factor(*places)
 
-    def add(self, line: int, factor: Callable[..., Any], sums: list[Any], partial: list[Any]) -> list[Any]:
+    def add(
+        self, line: int, factor: Callable[..., Any], sums: list[Any], partial: list[Any], part: slice = _ALL
+    ) -> list[Any]:
         """Not pure: moved below the next wgmma, these would need registers for two partial sums."""
         if not (self.a or self.b):
             pairs = zip(sums, partial, strict=True)
             return [ptx.asm("add.f32 $0, $0, $1;", inputs=[new], tied=[old])[0] for old, new in pairs]
         return [
             ptx.asm("fma.rn.f32 $0, $1, $2, $0;", inputs=[new, factor(*places)], tied=[old])[0]
-            for old, new, places in zip(sums, partial, self.places[line], strict=True)
+            for old, new, places in zip(sums, partial, self.places[line][part], strict=True)
         ]
 
     def _own_row(self, a: StagedScales) -> Int32:

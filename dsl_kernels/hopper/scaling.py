@@ -12,7 +12,7 @@ class Scales(NamedTuple):
     """An operand's. Its lines are the rows of the kernel's a, or the columns of its b."""
 
     dtype: str
-    coarse: bool  # They change only every BLOCK lines, counted from the start of any group or gate's half.
+    coarse: bool  # They change only every BLOCK lines of a group. A gate's halves start on half a BLOCK.
 
 
 class Steps(NamedTuple):
@@ -42,7 +42,7 @@ class StagedScales(NamedTuple):
     @classmethod
     def of(cls, scales: Scales, lines: int, halves: int, unit: int, start: int) -> "StagedScales":
         """A warpgroup's part of a half starts at a multiple of `unit` lines."""
-        span = gcd(BLOCK, unit) if scales.coarse else 1
+        span = gcd(BLOCK // halves, unit) if scales.coarse else 1
         return cls(scales.dtype, span, lines // span, halves, start)
 
     @property

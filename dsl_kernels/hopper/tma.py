@@ -50,7 +50,7 @@ def make_maps(spec: GemmSpec, arguments: Arguments, layout: SharedLayout) -> Map
         tuple(make("b", box, layout.b.peers) for box in layout.b.boxes if not spec.gather),
         make("out", box) if box else None,
         tuple(make(name, box) for name in spec.lined_up),
-        make("wide_out", box) if spec.epilogue.written else None,
+        make("wide_out", box) if "wide_out" in spec.epilogue.written else None,
         tuple(make(name, box) for name, (_, box) in layout.parts.items()),
     )
 

@@ -6,11 +6,16 @@ A thread takes `strip` adjacent elements in each of a few rows. Values are packe
 from dataclasses import dataclass
 from typing import ClassVar, Final, NamedTuple
 
+from dsl_kernels.quantized.formats import Format
+
 LANES: Final = 32  # Strips across a piece of the work.
 WARPS: Final = 8
 BAND: Final = 32  # Rows of a piece.
 WIDE: Final = 8  # A strip of this length lies within one block.
 TOKEN_BLOCK, TOKEN_STRIP = 128, 16  # A thread takes a strip, and writes it whole.
+TOKEN_LANES: Final = TOKEN_BLOCK // TOKEN_STRIP
+TOKEN_FORMAT: Final = Format("float8_e4m3fn", "float32", (1, TOKEN_BLOCK))
+BEFORE_CODES: Final = "bfloat16"  # What an epilogue rounds its result to, before it quantises that.
 LEAST_SCALE: Final = 2.0**-126  # So that a block of zeros is not divided by zero.
 
 

@@ -57,6 +57,11 @@ class Coded:
         views = [None if array is None else viewed(array, view) for array in self.arrays]
         return self._of(tuple(views), format, self.dtype)
 
+    def mapped(self: _Self, change: Callable[[Any], Any]) -> _Self:
+        """With `change(array)` for each of its arrays."""
+        changed = [None if array is None else change(array) for array in self.arrays]
+        return self._of(tuple(changed), self.format, self.dtype)
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.format.elements(self.arrays[0].shape)

@@ -65,6 +65,11 @@ class StandIn:
     def mT(self) -> StandIn:
         return self._view(*((*axes[:-2], axes[-1], axes[-2]) for axes in (self.shape, self.strides)))
 
+    def swapaxes(self, *axes: int) -> StandIn:
+        if sorted(axes) != [-2, -1]:
+            raise Unrecordable("a transpose of other axes than the last two")
+        return self.mT
+
     def reshape(self, *given: Any) -> StandIn:
         wanted = given[0] if isinstance(given[0], tuple) else given
         shape = [self.size // -prod(wanted) if extent == -1 else extent for extent in wanted]
@@ -76,7 +81,8 @@ class StandIn:
         if index not in (None, (slice(None), None)):
             raise Unrecordable("an index that does more than add an axis")
         at, shape, strides = 0 if index is None else 1, list(self.shape), list(self.strides)
-        strides.insert(at, shape[at] * strides[at] if at < self.ndim else 1)
+        step = shape[at] * strides[at] if at < self.ndim else 1
+        strides.insert(at, 0 if self.library.name == "CuPy" else step)  # as in the real array's key
         shape.insert(at, 1)
         return self._view(shape, strides)
 

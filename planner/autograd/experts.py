@@ -89,10 +89,11 @@ def _require_beside(x: Tensor, extras: list[Tensor | None]) -> None:
 def _build_ahead(tensors: tuple[Any, ...], activation: Any, invariant: bool, extras: tuple[Any, ...]) -> None:
     """Not while a program is traced: its tensors have no memory, and its sizes may be symbols."""
     given = (*tensors, *[extra if isinstance(extra, Tensor) else None for extra in extras])
-    if all(each is None or (is_in_memory(each) and each.is_cuda) for each in given):
+    held = [part for each in given for part in (each.arrays if isinstance(each, Coded) else [each])]
+    if all(each is None or (is_in_memory(each) and each.is_cuda) for each in held):
         if not torch.jit.is_tracing():
             wanted = tuple(
-                each is not None and each.requires_grad and torch.is_grad_enabled() for each in given
+                isinstance(each, Tensor) and each.requires_grad and torch.is_grad_enabled() for each in given
             )
             ahead.build_once(
                 rows_of(tensors[0]).invariant_if(invariant),

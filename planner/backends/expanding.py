@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
@@ -111,6 +111,10 @@ class ExpandFirst:
     def order_of_sum(self, candidate: Candidate) -> Hashable:
         return self.inner.order_of_sum(candidate.detail) if hasattr(self.inner, "order_of_sum") else None
 
+    def alike(self, candidate: Candidate) -> Iterator[Candidate]:
+        for other in self.inner.alike(candidate.detail) if hasattr(self.inner, "alike") else ():
+            yield self._before(other, candidate.problem, candidate.device)
+
     def _copies(self, problem: Problem) -> dict[str, Expansion]:
         offsets = problem.offsets
         is_on_device = offsets and not (offsets.sizes or (offsets.on_host and self.reads_offsets_on_host))
@@ -127,7 +131,8 @@ class ExpandFirst:
         return self._expanding(candidate)(None, self.inner.build(candidate.detail))
 
     def resizer(self, candidate: Candidate, steps: Mapping[str, int]) -> Callable[[int], Runner] | None:
-        if not hasattr(self.inner, "resizer") or ("a" in steps and "a" in self._copies(candidate.problem)):
+        a = self._copies(candidate.problem).get("a")
+        if not hasattr(self.inner, "resizer") or (a and ("a" in steps or a.is_transposed)):
             return None
         plain, expanding = self.inner.resizer(candidate.detail, steps), self._expanding(candidate)
         return plain and (lambda rows: expanding(rows, plain(rows)))
@@ -140,7 +145,7 @@ class ExpandFirst:
 
         def runner(rows: int | None, multiply: Runner) -> Runner:
             launchers = planned
-            if rows and "a" in copies:  # Only calls with a plain a are resized.
+            if rows and "a" in copies:
                 launchers = planned | {"a": copies["a"].with_rows(rows).launcher(device)}
 
             def run(*arguments: Any) -> dict[str, Any] | None:

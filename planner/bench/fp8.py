@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import Any, Final, NamedTuple
 
 import planner
+from planner.bench import fp8_layer
 from planner.bench.cases import Case, Contender, Settings, Suite, Trial, rehearse
 from planner.bench.checking import CHECKED_ROWS
 from planner.bench.toolkit import Toolkit
@@ -135,7 +136,7 @@ def _cases(settings: Settings) -> list[Case]:
                 _case(f"{name}: {which}, {phase}", phase, Shape(rows, n, k, True), settings)
                 for which, (n, k) in sides.items()
             ]
-    return cases
+    return cases + fp8_layer.cases(settings)
 
 
 FP8 = Suite("fp8 in blocks of 1 x 128 and 128 x 128, M x N x K", _cases)

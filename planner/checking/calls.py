@@ -79,17 +79,15 @@ class Arguments(NamedTuple):
 
     def unpacked(self) -> Arguments:
         """With a quantised a or b as its values, and its other arrays and the FORMATS among the terms."""
-        if not (isinstance(self.a, Coded) or isinstance(self.b, Coded)):
+        a, b, out, own, *others = self
+        formats = a.format if isinstance(a, Coded) else None, b.format if isinstance(b, Coded) else None
+        if formats == (None, None):
             return self
-        terms: dict[str, Any] = {
-            FORMATS: tuple([x.format if isinstance(x, Coded) else None for x in self[:2]])
-        }
-        values = {}
-        for name, operand in zip("ab", self, strict=False):
-            if isinstance(operand, Coded):
-                terms |= zip(ARRAYS_OF[name], operand.arrays, strict=True)
-                values[name] = terms.pop(name)
-        return self._replace(terms=terms | self.terms, **values)
+        terms: dict[str, Any] = {FORMATS: formats}
+        for name, operand, format in (("a", a, formats[0]), ("b", b, formats[1])):
+            if format:
+                terms.update(zip(ARRAYS_OF[name], operand.arrays, strict=True))
+        return Arguments(terms.pop("a", a), terms.pop("b", b), out, terms | own, *others)
 
 
 class Options(NamedTuple):

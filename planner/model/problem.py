@@ -29,6 +29,7 @@ from dsl_kernels.operands import (
     WIDE,
 )
 from dsl_kernels.quantized.formats import Format
+from dsl_kernels.quantized.specs import TOKEN_BLOCK
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 
 MAX_EXTENT: Final = 2**31 - 1
@@ -316,6 +317,8 @@ class Problem:
         sizes = {"m": self.m, "k": self.k, "n": self.out_n if name in RESULT_SHAPED else self.n}
         if ROW[name].role == "training":
             sizes["n"] = training_columns(name, self.out_n, self.activation)
+        if name == "out_scales":
+            sizes["n"] = -(-self.out_n // TOKEN_BLOCK)
         stack = self.batch if self.form is Form.DENSE else (self.groups if self[name].batch_stride else 1,)
         rows, columns = map(sizes.__getitem__, matrix_axes(name))
         if self.formats and (format := self.format_of(name)):

@@ -61,7 +61,7 @@ def _has_symbols(values: tuple[Any, ...]) -> bool:
 
 def example(value: Any) -> Any:
     """What it is at the size that is being traced. This adds no guard."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and _has_symbols(value):
         return tuple(map(example, value))
     return value.value if type(value) is Symbol else value
 

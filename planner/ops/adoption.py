@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec, cast
 
+from dsl_kernels.operands import PARTS
 from planner import arrays
 from planner.arrays import HOST_INDEX, Library
 from planner.arrays.coded import Coded
@@ -40,7 +41,8 @@ def adopt(**given: Array) -> list[Any]:
     adopted: list[Any] = []
     for name, array in given.items():
         if name in ("w_in", "w_out") and isinstance(array, Coded):  # The products read it as it is.
-            adopt(**{first: adopted[1], name: array.arrays[0]})
+            parts = {f"{name}.{part}": x for part, x in zip(PARTS, array.arrays[1:], strict=True)}
+            adopt(**{first: adopted[1], name: array.arrays[0]}, **parts)
         elif array is not None or name == first:
             array = arrays.adopt(array, name, into)
             library = arrays.library_of(array, name)

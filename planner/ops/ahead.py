@@ -5,14 +5,16 @@ from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 from dsl_kernels import jit, resources
+from dsl_kernels.quantized.formats import Format
 from planner.arrays import Description
 from planner.arrays.coded import Coded
 from planner.arrays.modes import is_tensor
 from planner.arrays.stand_ins import StandIn
 from planner.model.devices import Device
 from planner.model.errors import PlannerError
-from planner.model.layouts import contiguous_strides
+from planner.model.layouts import FULL_ALIGNMENT, contiguous_strides
 from planner.model.problem import Form
+from planner.ops.checks import dtype_of
 from planner.ops.device_rows import DeviceRows
 from planner.ops.dry_rows import DryRows
 from planner.ops.rows import Array, Rows
@@ -29,11 +31,19 @@ Program = Callable[..., Any]
 _met: Bounded[bool] = Bounded(1024)
 
 
+class Parts(NamedTuple):
+    """The description of a quantised weight."""
+
+    arrays: tuple[Description | None, ...]
+    format: Format
+    dtype: str
+
+
 class Layer(NamedTuple):
     """The number of tokens in its arrays does not matter."""
 
     program: Program
-    arrays: Sequence[Description | None]
+    arrays: Sequence[Any]  # each a Description, Parts or None
     activation: Any  # A callable is never called, so any one will do.
     options: tuple[Hashable, ...] = ()
     batch_invariant: bool = False
@@ -49,33 +59,61 @@ def build_once(
     extras: Sequence[Any] = (),
 ) -> None:
     """Build the kernels for every token count, if this is the first layer of its kind on a GPU."""
-    if type(rows) is not DeviceRows or Coded in (type(arrays[1]), type(arrays[2])):
+    if type(rows) is not DeviceRows:
         return
     x, w_in, w_out, ids, weights, bias_in, bias_out = arrays
     key = (
         (rows, program, callable(activation) or activation, options),
         (w_in.shape, w_out.shape, ids.shape[1], x.dtype, ids.dtype, weights.dtype),
-        (w_in.stride(), w_out.stride()) if is_tensor(x) else (w_in.strides, w_out.strides),
+        (_layout(w_in), _layout(w_out)),
         (bias_in is None or bias_in.dtype, bias_out is None or bias_out.dtype),
         *[type(extra) is float or (extra.dtype, extra.shape) for extra in extras],
     )
     if key in _met or resources.chosen() == 0:
         return
-    described = [None if array is None else rows.library.describe(array) for array in arrays]
-    held = tuple(extra if type(extra) is float else rows.library.describe(extra) for extra in extras)
-    dry = _dry_run(Layer(program, described, activation, options, rows.batch_invariant, held), rows.facts, ())
+    dry = dry_run(described(rows, program, arrays, activation, options, extras), rows.facts, ())
     jit.build_together(list(dry.kernels))
-    for problem in dry.problems:
-        compiling.note_prepared(problem)
+    for winner in dry.winners:
+        compiling.note_prepared(winner.problem)
     _met.put(key, True)
+
+
+def _layout(weights: Array) -> Hashable:
+    if isinstance(weights, Coded):
+        return weights.format, *[None if x is None else (x.dtype, _layout(x)) for x in weights.arrays]
+    return weights.stride() if is_tensor(weights) else weights.strides
+
+
+def described(
+    rows: Rows,
+    program: Program,
+    arrays: Sequence[Array],
+    activation: Any,
+    options: tuple[Hashable, ...],
+    extras: Sequence[Any],
+) -> Layer:
+    """Equal for calls that differ only in their tokens, addresses and numbers."""
+
+    def describe(array: Array, is_by_token: bool = False) -> Any:
+        if isinstance(array, Coded):
+            return Parts(array.mapped(describe).arrays, array.format, dtype_of(array))
+        if array is None:
+            return None
+        found = rows.library.describe(array)
+        _, shape, strides, _, address = _with_tokens(found, 2) if is_by_token else found
+        return Description(found.dtype, (*map(int, shape),), strides, 0, int(address % FULL_ALIGNMENT))
+
+    held = tuple([1.0 if type(extra) is float else describe(extra) for extra in extras])
+    own = tuple([describe(array, place in _BY_TOKEN) for place, array in enumerate(arrays)])
+    return Layer(program, own, activation, options, rows.batch_invariant, held)
 
 
 def kernels_of(layer: Layer, device: Device, tokens: Sequence[int] = ()) -> list[jit.Kernel]:
     """For these token counts, or else for all."""
-    return list(_dry_run(layer, device, tokens).kernels)
+    return list(dry_run(layer, device, tokens).kernels)
 
 
-def _dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> DryRows:
+def dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> DryRows:
     rows = DryRows(device)
     rows.batch_invariant = layer.batch_invariant
     for count in tokens:
@@ -83,7 +121,7 @@ def _dry_run(layer: Layer, device: Device, tokens: Sequence[int]) -> DryRows:
     if not tokens:
         _run(layer, rows, 1)
         with suppress(PlannerError):  # From some size on, the call itself would be refused.
-            for count in _token_counts(layer.arrays[3].shape[1]):  # type: ignore[union-attr]
+            for count in _token_counts(layer.arrays[3].shape[1]):
                 _run(layer, rows, count)
     return rows
 
@@ -96,7 +134,7 @@ def _token_counts(top_k: int) -> Iterator[int]:
 
 def _run(layer: Layer, rows: DryRows, tokens: int) -> None:
     arrays: list[Any] = [
-        array and rows.library.stand_in(_with_tokens(array, tokens) if place in _BY_TOKEN else array)
+        array and _stand_in(rows, _with_tokens(array, tokens) if place in _BY_TOKEN else array)
         for place, array in enumerate(layer.arrays)
     ]
 
@@ -106,6 +144,11 @@ def _run(layer: Layer, rows: DryRows, tokens: int) -> None:
     activation = activated if callable(layer.activation) else layer.activation
     extras = [extra if isinstance(extra, float) else rows.library.stand_in(extra) for extra in layer.extras]
     layer.program(rows, *arrays, activation, *layer.options, extras=extras)
+
+
+def _stand_in(rows: DryRows, array: Description | Parts) -> Any:
+    stand_in = rows.library.stand_in
+    return Coded(*array).mapped(stand_in) if isinstance(array, Parts) else stand_in(array)
 
 
 def _with_tokens(array: Description, tokens: int) -> Description:

@@ -8,13 +8,14 @@ from dsl_kernels import jit
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.operands import OUT
 from planner.arrays import Description, Library
+from planner.arrays.coded import Coded
 from planner.arrays.stand_ins import StandIn
 from planner.backends import cost, gathering
+from planner.backends.base import Candidate
 from planner.checking import calls
 from planner.checking.validation import check
 from planner.model.devices import Device
 from planner.model.layouts import Spec, contiguous_strides
-from planner.model.problem import Problem
 from planner.ops.checks import NO_PADDING, dtype_of
 from planner.ops.device_rows import DeviceRows
 from planner.ops.rows import Array, Rows
@@ -56,7 +57,7 @@ class DryRows(DeviceRows):
         Rows.__init__(self, _NoMemory(), 0)
         self.facts, self._index_faults = facts, 0
         self.kernels: dict[jit.Kernel, None] = {}
-        self.problems: list[Problem] = []
+        self.winners: list[Candidate] = []  # of the products
         self.seconds = 0.0  # Predicted, of the products and of the passes that they can take over.
 
     def launch(self, spec: Any, arguments: tuple[Any, ...]) -> None:
@@ -102,18 +103,15 @@ class DryRows(DeviceRows):
         out: Array = None,
         **terms: Any,
     ) -> StandIn:
-        options = calls.Options(True, activation, out_dtype, None, "auto", self.batch_invariant)
-        given = calls.Arguments(a, b, out, terms, 1.0, offsets)
-        specs = {name: _spec(term) for name, term in terms.items()}
-        call = calls.describe(
-            calls.Arguments(_spec(a), _spec(b), _spec(out), specs, 1.0, _spec(offsets)), options, True
-        )
+        precision = b.format.precision if isinstance(b, Coded) else None
+        options = calls.Options(True, activation, out_dtype, precision, "auto", self.batch_invariant)
+        given = calls.Arguments(a, b, out, terms, 1.0, offsets).unpacked()
+        call = calls.describe(given.mapped(lambda _, value: _spec(value)), options, True)
         # Specs have no alignment.
         layouts = (each.description.layout if isinstance(each, StandIn) else None for each in given.operands)
         checked = check(replace(call, layouts=tuple(layouts)), options)
         if checked.needs_backend:
-            self.problems.append(checked.problem)
-            winner = placement.winner_on(self.facts, checked.problem, options)
+            self.winners.append(winner := placement.winner_on(self.facts, checked.problem, options))
             self.kernels |= dict.fromkeys(winner.kernels)
             self.seconds += winner.seconds
         layout = checked.layouts[OUT]

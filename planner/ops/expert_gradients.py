@@ -7,6 +7,7 @@ from typing import Any, Final
 from dsl_kernels.formula import backward_of
 from dsl_kernels.operands import DOT_COLUMNS
 from dsl_kernels.rows.specs import accumulator
+from planner.arrays.coded import Coded
 from planner.model.integers import ceil_div
 from planner.ops import experts
 from planner.ops.checks import dtype_of
@@ -44,7 +45,7 @@ def rehearse(
     elif not any((*first, *wanted[7:])):
         z = before = experts.expand(rows, x, w_in, bias_in, routing, activation, between_products(x), extras)
         extras = ()
-    elif activation and between_products(x) == dtype_of(x):
+    elif activation and between_products(x) == dtype_of(x) and not isinstance(w_in, Coded):
         before, hidden = expand_keeping(rows, x, w_in, bias_in, routing, activation, extras)
         z, late = before, activation
     else:
@@ -54,12 +55,22 @@ def rehearse(
         out = experts.contract(rows, z, w_out, bias_out, weights, routing, late, extras)
     else:
         out = experts.contract(rows, hidden, w_out, bias_out, weights, routing, None)
+    w_in, w_out = _expanded(rows, w_in), _expanded(rows, w_out)
     if any(second):
         z_grad = rows.empty(z.shape, between_products(z))
         contract_backward(
             rows, rows.narrow, out, z, w_out, bias_out, weights, routing, late, second, z_grad, extras
         )
     expand_backward(rows, rows.narrow, before, x, w_in, routing, first)
+
+
+def _expanded(rows: Rows, weights: Array) -> Array:
+    """An empty array like the one that a backward pass makes of quantised weights."""
+    if not isinstance(weights, Coded):
+        return weights
+    if weights.is_column_major:
+        return rows.empty(weights.mT.shape, dtype_of(weights)).mT
+    return rows.empty(weights.shape, dtype_of(weights))
 
 
 def expand_keeping(

@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dsl_kernels.operands import EXTRAS
+from dsl_kernels.quantized.specs import TOKEN_BLOCK, TOKEN_FORMAT
 from planner.arrays import HOST_INDEX
 from planner.arrays.coded import Coded, standing_for
 from planner.checking.calls import as_number
 from planner.checking.element_types import require_fp8
 from planner.model.errors import InvalidProblemError
-from planner.ops import ahead, few
+from planner.model.integers import ceil_div
+from planner.ops import ahead, few, handover
 from planner.ops.adoption import adopt
 from planner.ops.checks import ROW_TYPES, check_activated, check_experts, dtype_of
 from planner.ops.device_rows import DeviceRows
@@ -65,8 +67,10 @@ def forward(
     bias_in: Array,
     bias_out: Array,
     activation: Any,
+    quantises: bool | None = None,
     extras: Sequence[Any] = (),
 ) -> Array:
+    """`quantises` says whether the first product does so for the second. None takes the faster way."""
     if (
         isinstance(rows, DeviceRows)
         and not callable(activation)
@@ -76,12 +80,19 @@ def forward(
         return few.layer(
             rows, x, w_in, w_out, *slots, activation, bias_in, bias_out, between_products(x), extras
         )
+    if quantises is None and not callable(activation):
+        arrays = x, w_in, w_out, expert_ids, expert_weights, bias_in, bias_out
+        quantises = handover.is_quantised(rows, forward, arrays, activation, extras)
     routing = route(rows, expert_ids, w_in.shape[0])
     if callable(activation):
         before = expand(rows, x, w_in, bias_in, routing, None, dtype_of(x))
         hidden = activation(before)
         check_activated(hidden, before, w_out)
         hidden = hidden if hidden.dtype == x.dtype else rows.cast(hidden, between_products(x))
+    elif quantises:
+        scales = rows.empty((routing.order.shape[0], ceil_div(w_out.shape[1], TOKEN_BLOCK)), "float32")
+        codes = expand(rows, x, w_in, bias_in, routing, activation, "uint8", extras, scales=scales)
+        hidden = Coded((codes, scales, None, None), TOKEN_FORMAT, x.dtype)
     else:
         hidden = expand(rows, x, w_in, bias_in, routing, activation, between_products(x), extras)
     return contract(rows, hidden, w_out, bias_out, expert_weights, routing, None)
@@ -109,12 +120,14 @@ def expand(
     dtype: str,
     extras: Sequence[Any] = (),
     z: Array = None,
+    scales: Array = None,
 ) -> Array:
-    """The activation's input is written to `z`, on the routes that can."""
+    """Only some routes can write the activation's input to `z`, or quantise the result with `scales`."""
     index = routing.tokens
     if rows.device == HOST_INDEX:  # The product may still go to a GPU, with only the rows that it needs.
         x, index = rows.gather(x, index), None
     terms = {"index": index, "bias": bias, "wide_out": z, **as_terms(extras)}
+    terms |= {} if scales is None else {"out_scales": scales}
     return rows.multiply(x, w_in, routing.boundaries, dtype, activation=activation, **terms)
 
 

@@ -13,6 +13,7 @@ from typing import Any, Final, ParamSpec, TypeVar
 
 from planner import arrays
 from planner.arrays import HOST_INDEX, READERS, Unreadable
+from planner.arrays.coded import Coded
 from planner.arrays.modes import torch_is_watching
 from planner.arrays.stand_ins import Noted, Recording, Unrecordable
 from planner.model.errors import UnsupportedError
@@ -72,6 +73,9 @@ def _read(values: Sequence[Any], key: list[Any], addresses: list[int], takes_lis
         elif takes_lists and kind in (tuple, list):
             key += kind, len(value)
             _read(value, key, addresses)
+        elif isinstance(value, Coded):
+            key += value.format, value.dtype
+            _read(value.arrays, key, addresses)
         else:
             raise KeyError(kind)
 
@@ -101,6 +105,8 @@ def _recorded(function: Callable[..., Any], arguments: Any, keywords: dict[str, 
     def replaced(value: Any) -> Any:
         if type(value) in (tuple, list):
             return type(value)(map(replaced, value))
+        if isinstance(value, Coded):
+            return value.mapped(replaced)
         if not _is_array(value):
             return value
         if arrays.library_of(value) is not rows.library:

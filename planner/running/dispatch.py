@@ -12,7 +12,6 @@ from dsl_kernels.operands import (
     EXTRAS,
     FACTORS,
     MAY_BE_NUMBERS,
-    OPERANDS,
     OUT,
     RARE,
     SLOT,
@@ -103,18 +102,19 @@ def _are_turned(a_key: Any, b_key: Any) -> bool:
     return bool(a_key and b_key) and a_key[1] == turned(b_key[1])
 
 
-def _read_any(arguments: Arguments, is_list: bool) -> _Reading:
+def _read_any(arguments: Arguments, is_list: bool, readers: dict[type, Any] = READERS) -> _Reading:
     """Lists too, and calls with quantised operands that have been unpacked."""
     if FORMATS not in (terms := arguments.terms):
-        return read_list(arguments) if is_list else _read(arguments)
-    usual = {name: value for name, value in terms.items() if name in OPERANDS}
-    key, addresses, alpha, beta = _read(arguments._replace(terms=usual))
-    key += (FORMATS, terms[FORMATS])
-    for name in RARE:
-        part_key, address = READERS[type(part := terms.get(name))](part)
-        key += (name, part_key) if part_key else ()
-        addresses.insert(-1, address)
-    return key, addresses, alpha, beta
+        return read_list(arguments) if is_list else _read(arguments, readers)
+    usual, rare = terms.copy(), [0] * len(RARE)
+    parts: Any = FORMATS, usual.pop(FORMATS)
+    for at, name in enumerate(RARE):
+        if (part := usual.pop(name, None)) is not None:
+            part_key, rare[at] = readers[type(part)](part)
+            parts += name, part_key
+    key, addresses, alpha, beta = _read((*arguments[: OUT + 1], usual, *arguments[OUT + 2 :]), readers)
+    addresses[SLOTS:SLOTS] = rare
+    return key + parts, addresses, alpha, beta
 
 
 class Dispatcher:
@@ -187,9 +187,18 @@ class Dispatcher:
 
     def _run_unusual(self, given: Arguments, workspace: Any, stream: Any) -> Any:
         """A list, a new signature, or arguments that must first become arrays."""
+        is_list = calls.is_list_call(given, self._options)
+        given = given if is_list else given.unpacked()
         if type(given.a) is StandIn:
             return self._note(given, given.a.library)
-        is_list = calls.is_list_call(given, self._options)
+        if FORMATS in given.terms:  # As in `run`.
+            try:
+                key, *reading = _read_any(given, False)
+            except _NOT_READABLE:
+                pass
+            else:
+                if launch := self.launches.get(key) or self._resized(key, stream is None):
+                    return launch.run(given, *reading, workspace, stream)  # type: ignore[call-arg]
         if is_list and not given.a:
             if self._promised_workspace is not None:  # which only a plan has
                 raise InvalidProblemError(_NO_PRODUCTS)
@@ -197,7 +206,7 @@ class Dispatcher:
             return []
         if is_list and self._lists and (results := self._lists.run(given, stream)):
             return results
-        given = calls.with_host_scales_as_numbers(given if is_list else given.unpacked(), is_list)
+        given = calls.with_host_scales_as_numbers(given, is_list)
         try:
             key, *reading = _read_any(given, is_list)
         except _NOT_READABLE:
@@ -219,7 +228,7 @@ class Dispatcher:
 
     def _note(self, given: Arguments, recording: Recording) -> StandIn:
         """Adds to a recording the very launch that real arrays of any length would have."""
-        key, addresses, alpha, beta = _read(given, {**READERS, StandIn: recording.read})
+        key, addresses, alpha, beta = _read_any(given, False, {**READERS, StandIn: recording.read})
         trace, direct = recording.trace, recording.trace.call(self._lasting, key)
         if not direct or (given.out is not None and "index" not in given.terms):  # a layer's own
             raise Unrecordable("a product that needs more than its addresses")

@@ -14,6 +14,7 @@ if TYPE_CHECKING:  # It loads the compiler's cache, which is too slow for `impor
 
 REPEATS: Bounded["Repeats"] = Bounded(2048)  # of the layers' calls, which hold these dispatchers' runners
 VERDICTS: Bounded[Any] = Bounded(1024)  # of `accelerate()`, on other libraries' calls
+HANDOVERS: Bounded[bool] = Bounded(4096)  # whether a layer's first product quantises for the second
 
 
 @lru_cache(maxsize=64)
@@ -28,6 +29,7 @@ def choose_afresh() -> None:
     dispatcher_for.cache_clear()
     REPEATS.clear()
     VERDICTS.clear()
+    HANDOVERS.clear()
     placement.winner_at_edge.cache_clear()
 
 

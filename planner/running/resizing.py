@@ -11,7 +11,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from dsl_kernels.operands import OUT, ROW
+from dsl_kernels.operands import OUT, RARE, ROW, A
+from dsl_kernels.quantized.formats import WHOLE
 from planner.backends.base import Candidate
 from planner.checking.calls import FORMATS, Call, Options
 from planner.checking.validation import Checked, check
@@ -50,8 +51,8 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2 or MAY_BE_SYMMETRIC in rest:
         return None
     places = _PLACES[axis := "k" if grouped and len(b[1]) == 2 else "m"]
-    if FORMATS in rest and any(f"{name}_scales" in rest for name in "ab" if name in places):
-        return None  # The number of blocks is not linear in the rows.
+    if FORMATS in rest and not _has_whole_rows(rest[rest.index(FORMATS) + 1], axis):
+        return None
     rows = a[1][places["a"]]
     if "index" in rest:
         # The rows are the index's. Of a's own number, it matters only whether its stride is ever taken.
@@ -66,6 +67,12 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
                     return None  # Which of its readings are possible depends on the rows.
                 parts[at] = entry[0], _resized(shape, entry[2], place, rows, None), entry[3:]
     return tuple(parts), rows, places
+
+
+def _has_whole_rows(formats: Any, axis: str) -> bool:
+    """Whether no scale and no byte is shared by just some of the rows. Their number would not be linear."""
+    a = formats[A]
+    return axis == "m" and (a is None or (a.block[0] in (1, WHOLE) and a.packed != -2))
 
 
 def _resized(shape: Any, strides: Any, place: int, rows: int, other: int | None) -> tuple[Any, Any]:
@@ -98,7 +105,8 @@ def _growth(edge: Checked, less: Checked) -> dict[str, int] | None:
     for name, operand in problem.present.items():
         step, *others = (x - y for x, y in zip(operand.strides, less.problem[name].strides, strict=True))
         is_proportional = operand.batch_stride == step * getattr(problem, axis)
-        if any(others) or (step and (step * operand.itemsize % FULL_ALIGNMENT or not is_proportional)):
+        can_grow = is_proportional and name not in RARE and not step * operand.itemsize % FULL_ALIGNMENT
+        if any(others) or (step and not can_grow):
             return None
         if step:
             steps[name] = step

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 import planner
-from planner.bench import fp8
-from planner.bench.cases import Settings
+from planner.bench import fp8, fp8_layer
+from planner.bench.cases import Model, Settings
 from planner.gpu import driver
 from planner.tuning.judging import WrongResultError
 from tests.bench.test_bench import PaperToolkit
@@ -39,3 +39,15 @@ def test_each_contender_is_checked(monkeypatch, shape):
     peer.fp8_gemm_nt = peer.m_grouped_fp8_gemm_nt_contiguous = lambda a, b, out, *_, **__: out.neg_()
     with pytest.raises(WrongResultError):
         theirs.check()
+
+
+@pytest.mark.parametrize("precision", ["fp8", None])
+def test_a_whole_layer_is_checked(monkeypatch, precision):
+    ours, theirs = fp8_layer._trial(
+        Model("tiny", 136, 72, 3, 2), (5, 0, 7), precision, PaperToolkit()
+    ).contenders
+    ours.check(), theirs.check()
+    moe = planner.moe
+    monkeypatch.setattr(planner, "moe", lambda *arrays, **options: 1.2 * moe(*arrays, **options))
+    with pytest.raises(WrongResultError):
+        ours.check()

@@ -305,6 +305,14 @@ class QuantizedContract:
             assert_product(found[is_finite], x[:rows][is_finite], weight.elements().T, "float32")
             assert not np.isfinite(found[~is_finite]).any()
 
+    @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
+    def test_quantised_tokens_at_new_row_counts(self, library, dtype):
+        weight = small((72, 400), (128, 128))
+        for rows in (31, 30, 17):
+            x = small((rows, 400), (1, 128), dtype=dtype, seed=rows)
+            found = planner.matmul(x.on(library), weight.on(library).T, out_dtype="float32")
+            assert_product(library.read(found), x.elements(), weight.elements().T)
+
     def test_moe_with_precision_fp8(self, library):
         w_in, w_out = small((4, 512, 256), (128, 128)), small((4, 256, 256), (128, 128), seed=1)
         x, ids = held_by_fp8((3, 256), "bfloat16"), np.array([[0, 3], [3, -1], [1, 0]], np.int32)

@@ -8,7 +8,6 @@ import pytest
 from dsl_kernels import gemm, jit
 from dsl_kernels.formula import ACTIVATIONS, backward_of
 from dsl_kernels.hopper.config import SHARED_BYTES, HopperConfig, SharedLayout, refusal
-from dsl_kernels.operands import FURTHER_RESULTS
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, OperandSpec
 
 COOPERATIVE = HopperConfig(128, 256, cluster_m=2)
@@ -49,7 +48,7 @@ KERNELS = {
                 activation=backward_of(INTERLEAVED),
                 terms=(("row_scale", "float32"), ("kept", "bfloat16")),
                 transposed=True,
-                written=FURTHER_RESULTS,
+                written=("wide_out", "dots"),
             ),
             lined_up=("kept",),
         ),

@@ -24,7 +24,7 @@ from planner.running.products import REPEATS, choose_afresh
 from tests.support.functions import CASES, leaves_of, tensors_of
 from tests.support.pretended_tensors import pretended_tensors
 
-NEVER = ("moe with a quantised weight", "moe with a callable", "jagged of unknown size")
+NEVER = ("moe with a callable", "jagged of unknown size")
 LAYERS = [name for name in CASES if name.startswith(("moe", "embedding", "jagged")) and name not in NEVER]
 
 
@@ -111,9 +111,7 @@ def test_every_function(gpu, name):
 def test_every_function_with_gradients(gpu, name):
     first, later = (tensors_of(name, variant, dtype=torch.bfloat16) for variant in (0, 1))
     with mock.patch.object(torch.Tensor, "__setitem__", zeroing(gpu[1])), torch.enable_grad():
-        assert_replayed_alike(
-            gpu, CASES[name].call, first, later, 3 if name in ("moe", "moe with a traced activation") else 1
-        )
+        assert_replayed_alike(gpu, CASES[name].call, first, later, 3 if name.startswith("moe") else 1)
         assert CASES[name].call(*later).requires_grad
 
 
@@ -169,7 +167,8 @@ def test_every_function_at_new_lengths(gpu, name):
             replays_like_an_ordinary_call(gpu, CASES[name].call, tensors_of(name, 0, rows, torch.bfloat16))
             for rows in (200, 201, 202, 203, 204, 205, 206, 207, 5000, 11, 1, 2, 129, 600_000 // 50)
         ]
-    assert all(counts[5:8]) or name == "jagged jagged_bmm"  # Its rows are unaligned here, and so are copied.
+    copies_rows = name in ("jagged jagged_bmm", "moe with a quantised weight")  # They are unaligned here.
+    assert all(counts[5:8]) or copies_rows
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -148,6 +148,13 @@ CASES = [
         ((5, 584, 1152), WEIGHTS),
         has_bias=True,
     ),
+    Case(
+        ("128x256 cooperative cluster 1x2 dynamic scaled",),
+        ((433, 1152), TOKENS),
+        ((5, 2 * 320, 1152), WEIGHTS),
+        options={"activation": HALVES},
+    ),
+    Case(("128x256 cooperative cluster 1x2 dynamic scaled",), ((433, 400), TOKENS), ((5, 680, 400), WEIGHTS)),
 ]
 WIDENED = [
     Case(

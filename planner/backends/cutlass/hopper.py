@@ -68,8 +68,8 @@ class Hopper(Family):
 
     def finished(self, spec: GemmSpec) -> GemmSpec | str:
         # The code is the same under a limit and, without TMA's store, for every alignment.
-        by_tma = kernel.stores_by_tma(spec)
-        spec = replace(spec, out=replace(spec.out, aligned=by_tma), limited=False)
+        by_tma, in_strips = kernel.stores_by_tma(spec), spec.epilogue.quantises and spec.out.aligned
+        spec = replace(spec, out=replace(spec.out, aligned=by_tma or in_strips), limited=False)
         if not (by_tma and kernel.refusal(spec) is None):  # Threads can load what has no room.
             spec = replace(spec, lined_up=())
         return kernel.refusal(spec) or spec
@@ -83,7 +83,7 @@ class Hopper(Family):
             (_, width, a), size = problem.gathered_rows, problem.a.itemsize
             if width * size % FULL_ALIGNMENT or a.row_stride * size > MAX_EXTENT:
                 raise IllegalChoiceError("gathered rows must be whole chunks, under 2 GiB apart")
-        if problem.written and not (problem.out_n % DOT_COLUMNS == 0 and wide_lines_up(problem)):
+        if problem["wide_out"] and not (problem.out_n % DOT_COLUMNS == 0 and wide_lines_up(problem)):
             raise IllegalChoiceError("further results must be whole boxes, which lie as those of out do")
         return min(tiles, device.sms // config.cluster)
 

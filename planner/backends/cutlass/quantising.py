@@ -11,8 +11,14 @@ from typing import Any, Final
 from dsl_kernels import jit
 from dsl_kernels.elements import HALF
 from dsl_kernels.operands import SLOT, A, B
-from dsl_kernels.quantized.formats import Format
-from dsl_kernels.quantized.specs import TOKEN_BLOCK, TOKEN_STRIP, QuantizeTokens, Stack, TokenRows
+from dsl_kernels.quantized.specs import (
+    TOKEN_BLOCK,
+    TOKEN_FORMAT,
+    TOKEN_STRIP,
+    QuantizeTokens,
+    Stack,
+    TokenRows,
+)
 from planner.backends import cost
 from planner.backends.base import WORKSPACE_ALIGNMENT, Candidate, Runner, innermost_batch
 from planner.model.devices import Device
@@ -20,12 +26,12 @@ from planner.model.integers import ceil_div, round_up
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 from planner.model.problem import MAX_EXTENT, Form, Operand, Problem
 
-_FORMAT: Final = Format("float8_e4m3fn", "float32", (1, TOKEN_BLOCK))
 _BOUND: Final = (
     "; and before that, each element of a moves by up to 2^-4 of itself or 2^-18 of the peak of its 128 terms"
 )
 _INDEX, _SCALES = SLOT["index"], SLOT["a_scales"]
 _READS_OF_A_GATHERED_ROW: Final = 4  # About so many find it in L2.
+_ELEMENT_SECONDS: Final = 2.5e-11  # An SM's, in an epilogue. Timed in swapped tiles on an H200.
 
 
 def may_quantise(problem: Problem) -> bool:
@@ -51,11 +57,11 @@ def quantised(problem: Problem) -> Problem:
     scales = Layout.of("float32", (*shape, ceil_div(problem.k, TOKEN_BLOCK)))
     outer = (0,) * (len(problem.batch) - 1)  # Each launch over those axes has its own pass.
     own = {
-        "a": Operand(_FORMAT.dtype, (*outer, *values.strides)),
+        "a": Operand(TOKEN_FORMAT.dtype, (*outer, *values.strides)),
         "a_scales": Operand(scales.dtype, (*outer, *scales.strides)),
     }
     operands = problem.present | own | {"index": None}
-    return problem.with_operands(operands, formats=(_FORMAT, problem.formats[B]), precision="strict")
+    return problem.with_operands(operands, formats=(TOKEN_FORMAT, problem.formats[B]), precision="strict")
 
 
 def _starts(problem: Problem, first: int) -> tuple[int, int, int]:
@@ -78,8 +84,13 @@ def before(product: Candidate, problem: Problem) -> Candidate:
         seconds=product.seconds + (cost.LAUNCH_SECONDS + seconds) * prod(problem.batch[:-1]),
         guarantee=replace(product.guarantee, bound=product.guarantee.bound + _BOUND),
         workspace=end,
-        notes=(f"quantises a to {_FORMAT} ({end - start} bytes) in each call", *product.notes),
+        notes=(f"quantises a to {TOKEN_FORMAT} ({end - start} bytes) in each call", *product.notes),
     )
+
+
+def in_epilogue(problem: Problem, device: Device) -> float:
+    """The seconds that a product takes to quantise its own result, beyond those of storing it."""
+    return problem.m * problem.out_n * _ELEMENT_SECONDS / device.sms if problem["out_scales"] else 0
 
 
 def kernel(problem: Problem, device: Device) -> jit.Kernel:

@@ -82,7 +82,7 @@ class ScaledBackend(CutlassBackend):
         scaled = replace(
             plain,
             problem=problem,
-            seconds=_seconds(plain.seconds, values, device, route),
+            seconds=_seconds(plain.seconds, values, device, route) + quantising.in_epilogue(values, device),
             guarantee=replace(plain.guarantee, bound=plain.guarantee.bound + _BOUND),
         )
         return scaled if product is problem else quantising.before(scaled, problem)

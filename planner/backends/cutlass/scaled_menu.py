@@ -68,6 +68,7 @@ _OF_FP8: Final = Menu(
         _tile(128, 192, 1, 2, narrowing=64, dynamic=True),
         _tile(128, 192, narrowing=64),
         _tile(128, 192, 1, 2, dynamic=True),  # A gate cannot narrow.
+        _tile(128, 256, 1, 2, dynamic=True),  # Behind a gate it has a whole block of the result to quantise.
     ),
 )
 # Only the kernel's a can come from registers, so the weights lie there. They take what those scales would.
@@ -153,7 +154,7 @@ def _scales(problem: Problem, name: str) -> Scales | None:
         return None
     lines = _block(problem, name)[0]
     is_ragged = RAGGED_AXES.get(problem.form) == ("m" if name == "a" else "n")
-    is_offset = is_ragged or (name == "b" and problem.gate == "halves" and problem.out_n % BLOCK)
+    is_offset = is_ragged or (name == "b" and problem.gate == "halves" and problem.out_n % (BLOCK // 2))
     return Scales(format.scale_dtype, lines == WHOLE or (lines >= BLOCK and not is_offset))
 
 

@@ -12,6 +12,7 @@ from planner.running.replays import Replay
 from tests.contracts import jagged
 from tests.contracts.embeddings import verify_bags, verify_lookup
 from tests.contracts.experts import exact_layer, reference_layer
+from tests.contracts.quantized import mxfp4
 from tests.support import jagged_functions
 from tests.support.arrays import COLUMNS, ROWS, Guarded, library_named, put
 from tests.support.elements import Values, widen
@@ -51,6 +52,20 @@ def test_experts(library, replayed, tokens, weights):
         out = planner.moe(**arrays, activation="relu")
         np.testing.assert_array_equal(widen(library.read(out)), reference_layer(layer))
     assert len(replayed) >= 2
+
+
+def test_experts_with_quantised_weights(library, replayed):
+    for seed, tokens in enumerate((300, 300, 300, 299, 270)):
+        samples = [mxfp4(shape, size=0.2, seed=seed + shape[1]) for shape in ((4, 128, 64), (4, 64, 64))]
+        rng = np.random.default_rng(seed)
+        x, ids = rng.standard_normal((tokens, 64)).astype("bfloat16"), rng.integers(4, size=(tokens, 1))
+        slots = put(library, ids), put(library, np.ones((tokens, 1), np.float32))
+        out = planner.moe(put(library, x), *(w.on(library).mT for w in samples), *slots)
+        w_in, w_out = (w.elements()[ids[:, 0]] for w in samples)
+        gate, up = np.split(np.einsum("th,tih->ti", widen(x), w_in), 2, 1)
+        terms = (gate / (1 + np.exp(-gate)) * up)[:, None] * w_out
+        assert (abs(widen(library.read(out)) - terms.sum(2)) <= 2**-6 * abs(terms).sum(2)).all()
+    assert len(replayed) == 3
 
 
 def test_experts_at_new_token_counts(library, replayed):
