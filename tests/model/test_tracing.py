@@ -255,6 +255,21 @@ def test_what_cannot_be_traced_is_named_with_a_remedy(function, message):
         Activation(function)
 
 
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.round())
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_gradient_of_the_functions_own_is_refused_and_not_replaced(mode):
+    with mode():
+        was_enabled = torch.is_grad_enabled()
+        for function in (StraightThrough.apply, lambda x: x * torch.no_grad()(operator.neg)(x)):
+            with pytest.raises(UnsupportedError, match="sets its own gradient"):
+                Activation(function)
+        assert Activation(F.silu).expression == "silu" and torch.is_grad_enabled() == was_enabled
+
+
 @pytest.mark.parametrize(
     ("function", "gate", "message"),
     [

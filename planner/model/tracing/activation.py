@@ -1,7 +1,9 @@
 """`planner.Activation`, and how a call's `extras=` become operands."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Final, Literal
 
 from dsl_kernels.expressions.symbols import trace
@@ -31,7 +33,9 @@ class Activation:
             raise InvalidProblemError(f"function is {function!r}; give a function of one element")
         if not (gate is None or (isinstance(gate, str) and gate in GATE_LAYOUTS)):
             raise InvalidProblemError(f'gate is {gate!r}; give "halves", "interleaved" or None')
-        expression = trace(function, gate, _count_extras(function, ("gate", "up") if gate else ("y",)), Value)
+        extras = _count_extras(function, ("gate", "up") if gate else ("y",))
+        with getattr(sys.modules.get("torch"), "enable_grad", nullcontext)():
+            expression = trace(function, gate, extras, Value)
         if len(expression.steps) > MOST_STEPS:
             raise UnsupportedError(
                 f"the activation has {len(expression.steps)} operations, past the limit of {MOST_STEPS}; "

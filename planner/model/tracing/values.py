@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
@@ -28,6 +29,15 @@ def refuse(what: str, remedy: str) -> NoReturn:
     raise UnsupportedError(f"the activation {what}, which cannot be traced; {remedy}")
 
 
+def _require_usual_gradient() -> None:
+    """A trace starts with PyTorch's gradients on, so only the function itself can have turned them off."""
+    if (torch := sys.modules.get("torch")) and not torch.is_grad_enabled():
+        refuse(
+            "sets its own gradient (torch.autograd.Function, or no_grad)",
+            "write it as plain operations, whose slopes are then used, or apply it to the product's result",
+        )
+
+
 def _refusing(what: str, remedy: str = _KNOWN) -> Callable[..., Any]:
     return lambda *_, **__: refuse(what, remedy)
 
@@ -40,6 +50,7 @@ class Value(Symbol):
     dtype = _OWN_TYPE
 
     def lift(self, value: Any) -> Any:
+        _require_usual_gradient()
         if isinstance(value, Symbol):
             if value.tape is not self.tape:
                 refuse("uses a value from another trace", "keep no argument after the function returns")
@@ -52,6 +63,7 @@ class Value(Symbol):
         refuse(f"uses or returns a {type(value).__name__}", "it must make one real value from its arguments")
 
     def apply(self, name: str, *others: Any) -> Any:
+        _require_usual_gradient()
         if name in _LOGICAL and all(self.tape.is_truth(self.lift(x).token) for x in (self, *others)):
             name = _LOGICAL[name]
         return super().apply(name, *others)
