@@ -64,6 +64,9 @@ OF_PYTORCH = [
     lambda x: (True & (x > 0)) * x + (False | (x < 1)) * x + ((x > 0) * 1.0 + (x > 1)) * x,
     lambda x: ((x > 0).float() + (x > 1).float() + ((x > 0).to(x.dtype) + (x > 2))) * x,
     lambda x: (x.double() * 2).to(x.dtype).type_as(x) - +x,
+    lambda x: x * (x * 2).type_as(x > 0) + x * (x - 1).to((x > 0).dtype) + x * (x + 3).bool(),
+    lambda x: (torch.where(x > 1, x > 3, x > -1) + (x > 0)) * x,
+    lambda x: (torch.ones_like(x > 0) + (x > 0)) * x + torch.full_like(x > 0, 3) * x,
 ]
 
 

@@ -120,6 +120,7 @@ _ROWS: Final[dict[str, Callable[..., Any]]] = {
     "neg negative": operator.neg,
     "positive clone copy": lambda x: x.lift(x),
     "float double": lambda x: x * 1.0,
+    "bool": lambda x: x.to(bool),
     "pow power float_power": power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
@@ -172,8 +173,8 @@ _ROWS: Final[dict[str, Callable[..., Any]]] = {
     "relu6": lambda x: _hardtanh(x, 0, 6),
     "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
     "hardswish": lambda x: x * (_hardtanh(x + 3, 0, 6) / 6),
-    "zeros_like": lambda x: x.lift(0),
-    "ones_like": lambda x: x.lift(1),
-    "full_like": lambda x, fill_value: fill_value,
+    "zeros_like": lambda x: x.lift(0).to(x),
+    "ones_like": lambda x: x.lift(1).to(x),
+    "full_like": lambda x, fill_value: fill_value.to(x),
 }
 SPELLINGS: Final = {name: meaning for names, meaning in _ROWS.items() for name in names.split()}

@@ -47,7 +47,9 @@ def _in_place(name: str) -> Callable[[Value, Any], Value]:
 
 
 class Value(Symbol):
-    dtype = _OWN_TYPE
+    @property
+    def dtype(self) -> Any:
+        return bool if self.tape.is_truth(self.token) else _OWN_TYPE
 
     def lift(self, value: Any) -> Any:
         _require_usual_gradient()
@@ -66,7 +68,8 @@ class Value(Symbol):
         _require_usual_gradient()
         if name in _LOGICAL and all(self.tape.is_truth(self.lift(x).token) for x in (self, *others)):
             name = _LOGICAL[name]
-        return super().apply(name, *others)
+        result = super().apply(name, *others)
+        return result.to(bool) if name == "where" and all(self.lift(x).dtype is bool for x in others) else result
 
     def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         """A library's function of this name."""
@@ -121,10 +124,11 @@ class Value(Symbol):
 
     def to(self, dtype: Any, copy: bool = True) -> Any:
         """To a truth value, or one that changes nothing: the arithmetic has at least float32's precision."""
-        if dtype is bool or str(dtype) in ("?", "bool", "torch.bool"):
+        dtype = dtype.dtype if isinstance(dtype, Value) else dtype
+        if dtype is bool or dtype is np.bool_ or str(dtype) in ("?", "bool", "torch.bool"):
             return Value(self.tape, self.tape.truth(self.token))
         is_wide = dtype is float or any(name in str(dtype) for name in ("float32", "float64"))
-        if not (dtype is _OWN_TYPE or isinstance(dtype, Value) or is_wide):
+        if not (dtype is _OWN_TYPE or is_wide):
             refuse(f"converts to {dtype}", "give the result's type as out_dtype=")
         return Value(self.tape, self.tape.number(self.token))
 
