@@ -165,4 +165,7 @@ class Value(Symbol):
     )
     __matmul__ = __rmatmul__ = _refusing("uses @", _ONE_ELEMENT)
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusing("uses // or %", "write it with floor")
-    __xor__ = _refusing("uses ^", "write != for two conditions")
+    __divmod__ = __rdivmod__ = __trunc__ = _refusing("uses divmod or trunc", "write it with floor")
+    __xor__ = __rxor__ = _refusing("uses ^", "write != for two conditions")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusing("uses << or >>", "multiply by a power of 2")
+    __len__ = _refusing("uses len", _ONE_ELEMENT)
