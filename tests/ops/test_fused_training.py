@@ -1,6 +1,7 @@
 """What a training step asks of its products, where they take over the activation and the gathers."""
 
 from functools import partial
+from itertools import accumulate
 from unittest import mock
 
 import numpy as np
@@ -15,7 +16,7 @@ from dsl_kernels.spec import GemmSpec
 from planner.backends.host import ARITHMETIC
 from planner.gpu import driver
 from planner.model import devices
-from planner.ops import repeats
+from planner.ops import expert_ways, repeats
 from planner.ops.host_rows import HostRows
 from planner.running import replays
 from planner.running.bounded import Bounded
@@ -122,6 +123,19 @@ def test_the_passes_remain_where_no_kernel_fuses(change):
         with mock.patch.object(driver, "facts", lambda index: gpu):
             step(64, **{} if change == "a100" else change)
     assert "ActivateBackward" in passes(launched)
+
+
+def peak_bytes():
+    with pretended_tensors(), torch.profiler.profile(profile_memory=True) as profile:
+        step(4096)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def test_fusing_lowers_the_peak_memory_of_narrow_experts():
+    fused = peak_bytes()
+    with mock.patch.object(expert_ways, "_fastest", lambda *_: expert_ways.Way()):
+        assert 0 < fused < peak_bytes()
 
 
 def test_without_an_activation_the_first_product_is_written_once():
