@@ -69,7 +69,9 @@ class Value(Symbol):
         if name in _LOGICAL and all(self.tape.is_truth(self.lift(x).token) for x in (self, *others)):
             name = _LOGICAL[name]
         result = super().apply(name, *others)
-        return result.to(bool) if name == "where" and all(self.lift(x).dtype is bool for x in others) else result
+        return (
+            result.to(bool) if name == "where" and all(self.lift(x).dtype is bool for x in others) else result
+        )
 
     def call(self, name: str, /, *arguments: Any, **options: Any) -> Any:
         """A library's function of this name."""
@@ -167,5 +169,7 @@ class Value(Symbol):
     __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refusing("uses // or %", "write it with floor")
     __divmod__ = __rdivmod__ = __trunc__ = _refusing("uses divmod or trunc", "write it with floor")
     __xor__ = __rxor__ = _refusing("uses ^", "write != for two conditions")
-    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusing("uses << or >>", "multiply by a power of 2")
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refusing(
+        "uses << or >>", "multiply by a power of 2"
+    )
     __len__ = _refusing("uses len", _ONE_ELEMENT)
