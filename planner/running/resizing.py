@@ -48,7 +48,9 @@ def pattern_of(key: Any, grouped: bool) -> Pattern | None:
     """From a dispatcher's key, in which an array's entry begins with its type, shape and strides."""
     a, b, _, *rest = key
     parts = [*key]
-    if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2 or MAY_BE_SYMMETRIC in rest:
+    if a is None or b is None or len(a[1]) < 2 or len(b[1]) < 2:
+        return None
+    if not grouped and MAY_BE_SYMMETRIC in rest:  # Other rows would make it a product of another kind.
         return None
     places = _PLACES[axis := "k" if grouped and len(b[1]) == 2 else "m"]
     if FORMATS in rest and not _has_whole_rows(rest[rest.index(FORMATS) + 1], axis):

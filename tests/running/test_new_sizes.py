@@ -41,6 +41,11 @@ def gathered(rows):
     return multiply(x, Array((8, 512, 4096), strides=(2**21, 1, 512)), offsets(), index=index)
 
 
+def gram_matrices(rows):
+    x = Array((rows, 256))
+    return planner.grouped_matmul(Array((256, rows), strides=(1, 256), address=x.address), x, offsets())
+
+
 RESIZED = {
     "plain": lambda t: dense(Array((t, 512)), Array((512, 1024))),
     "split": lambda t: dense(Array((t, 2**15)), Array((2**15, 128)), activation="swiglu"),
@@ -71,6 +76,7 @@ RESIZED = {
         Array((256, t), strides=(1, 256)), Array((t, 512)), offsets()
     ),
     "gathered": gathered,
+    "ragged sum with its own transpose": gram_matrices,
 }
 OTHERS = {
     "rows that are copied": lambda t: dense(Array((t, 2047)), Array((2047, 2048))),
