@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from math import prod
 from typing import Any, Final, NamedTuple
@@ -47,6 +48,29 @@ _WRITING_TERMS: Final = 256  # To store a tile takes as long as this many more t
 _LAUNCHES_SECONDS: Final = 3e-5  # With the host's share, which short kernels cannot hide.
 
 
+# Each new row count asks for these, and a dataclass is slow to make.
+_pass_spec: Final = cache(PassSpec)
+
+
+@cache
+def _gemm_spec(is_main: bool, on_hopper: bool, triangle: str | None, is_limited: bool) -> GemmSpec:
+    """The cross terms are so small that the tensor cores' own sum will do for them."""
+    main = _SQUARE_MAIN_TILE if triangle else _MAIN_TILE
+    config = (main if is_main else _CROSS_TILE) if on_hopper else portable.configs("float16")[0]
+    halves, sums = OperandSpec("float16", "k"), OperandSpec("float32", "n")
+    return GemmSpec(
+        config,
+        halves,
+        halves,
+        sums,
+        EpilogueSpec("float32", "float32"),
+        limited=is_limited and not on_hopper,
+        short=True,
+        triangle=triangle,
+        promotes=is_main,
+    )
+
+
 class _Job(NamedTuple):
     """One batch axis of a problem, as the kernels see it."""
 
@@ -64,7 +88,7 @@ class _Job(NamedTuple):
     @property
     def spec(self) -> PassSpec:
         problem = self.problem
-        return PassSpec(problem.a.dtype == "complex64", self.device.sm_limit > 0, problem.conjugated)
+        return _pass_spec(problem.a.dtype == "complex64", self.device.sm_limit > 0, problem.conjugated)
 
     @property
     def depth(self) -> int:
@@ -92,24 +116,8 @@ class _Job(NamedTuple):
         return Layout(entries, problem.k, a, b, starts[4], starts[5], pitch, self.device.sm_limit), starts[6]
 
     def gemm_spec(self, is_main: bool) -> GemmSpec:
-        """The cross terms are so small that the tensor cores' own sum will do for them."""
         on_hopper = self.device.capability == (9, 0) and self.device.sms > 1
-        triangle = self.problem.triangle
-        main = _SQUARE_MAIN_TILE if triangle else _MAIN_TILE
-        config = (main if is_main else _CROSS_TILE) if on_hopper else portable.configs("float16")[0]
-        halves, sums = OperandSpec("float16", "k"), OperandSpec("float32", "n")
-        epilogue, limited = EpilogueSpec("float32", "float32"), self.spec.limited and not on_hopper
-        return GemmSpec(
-            config,
-            halves,
-            halves,
-            sums,
-            epilogue,
-            limited=limited,
-            short=True,
-            triangle=triangle,
-            promotes=is_main,
-        )
+        return _gemm_spec(is_main, on_hopper, self.problem.triangle, self.device.sm_limit > 0)
 
     def tiles(self, spec: GemmSpec) -> tuple[int, int]:
         """Their number, and how many run at a time."""

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import planner
 from dsl_kernels import jit
-from dsl_kernels.fp16x3.specs import DEPTHS, least_trusted
+from dsl_kernels.fp16x3.specs import DEPTHS, PassSpec, least_trusted
+from dsl_kernels.spec import GemmSpec
 from planner import Spec
 from tests.support import halves
 from tests.support.pretended_gpu import Array, pretended_gpu
@@ -114,6 +115,16 @@ def test_a_new_row_count_launches_what_a_plan_for_it_would():
         resized = sizes(launched)
         planner.plan(a, b, backend="fp16x3")(a, b)
         assert len(launched) == 20 and sizes(launched) == resized
+
+
+def test_a_new_row_count_describes_no_kernel_again(monkeypatch):
+    b = Array((300, 500), "float32")
+    with pretended_gpu() as launched:
+        for rows in (1000, 1001, 1002):
+            planner.matmul(Array((rows, 300), "float32"), b, backend="fp16x3")
+            for spec in (GemmSpec, PassSpec) if rows == 1001 else ():
+                monkeypatch.setattr(spec, "__init__", None)
+        assert len(launched) == 15
 
 
 def test_its_kernels_compile_for_a_gpu_with_slow_float64_and_do_without_it():
