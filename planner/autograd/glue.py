@@ -106,7 +106,7 @@ def _(inputs: Any) -> Tensor:
     return torch.empty_like(inputs.array)
 
 
-def as_tensor(boundaries: Any) -> Tensor | None:
+def as_tensor(boundaries: Any, name: str = "offsets") -> Tensor | None:
     """Any other array is copied, as the backward pass reads it later and would not notice a change."""
     if boundaries is None or isinstance(boundaries, Tensor):
         return boundaries
@@ -116,14 +116,14 @@ def as_tensor(boundaries: Any) -> Tensor | None:
             return _host_copy(None, list(boundaries))
         if is_compiling or any(isinstance(value, (Tensor, torch.SymInt)) for value in boundaries):
             return torch.tensor(boundaries, device="cpu")
-        return torch.tensor(boundaries_array("offsets", boundaries, "int64"), device="cpu")
+        return torch.tensor(boundaries_array(name, boundaries, "int64"), device="cpu")
     if isinstance(boundaries, np.ndarray):  # unlike DLPack, torch.compile can trace this
         if is_compiling:
             return _host_copy(torch.from_numpy(boundaries), [])
-        require_plain(boundaries, "offsets")
+        require_plain(boundaries, name)
         return torch.from_numpy(boundaries.astype(boundaries.dtype.newbyteorder("="), order="C"))
     if not hasattr(boundaries, "__dlpack__"):
-        raise InvalidProblemError(f"offsets is a {type(boundaries).__name__}; give an array or a list")
+        raise InvalidProblemError(f"{name} is a {type(boundaries).__name__}; give an array or a list")
     if any(stride < 0 for stride in getattr(boundaries, "strides", ())):
         boundaries = boundaries.copy()  # PyTorch aborts the process on a reversed view
     return torch.from_dlpack(boundaries).clone()

@@ -14,7 +14,7 @@ from dsl_kernels.operands import ADDENDS, EXTRAS, FACTORS, ROW, SCALES, TERMS
 from planner.arrays import get_torch, hold
 from planner.arrays.coded import Coded, standing_for
 from planner.arrays.modes import needs_torch
-from planner.arrays.operations import promoted
+from planner.arrays.operations import dtype_of, promoted
 from planner.autograd.activations import NO_EXTRAS, split_extras
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.glue import as_tensor, autocast, call, needs_gradient, snapshot
@@ -31,6 +31,7 @@ from planner.checking.calls import (
     refuse_quantized,
     require_side,
 )
+from planner.checking.sizes import check_form, checked_values
 from planner.checking.validation import check_options
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError, PlannerError, UnsupportedError
@@ -204,8 +205,10 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
         raise InvalidProblemError(
             f"give offsets (G + 1 boundaries) or ends (G running totals); {given} given"
         )
-    if options.grouped == BY_SIZES and len(getattr(a, "shape", ())) == 2:
-        offsets, ends, options = None, _ends_of(as_tensor(offsets)), options._replace(grouped=True)
+    if options.grouped == BY_SIZES:
+        offsets = as_tensor(offsets, BY_SIZES)
+        if len(getattr(a, "shape", ())) == 2:
+            offsets, ends, options = None, _ends_of(offsets, a, b), options._replace(grouped=True)
     scales = {name: _scale(name, {**terms, "beta": beta}.get(name)) for name in SCALES}
     numbers = {name: 1.0 if isinstance(scales[name], Tensor) else scales[name] for name in SCALES}
     extras, extra_numbers = split_extras(terms)
@@ -244,9 +247,12 @@ def _run_one(arguments: Arguments, options: Options) -> Tensor:
     return call(compute, tensors, out, partial(_axes, tensors, out, options))[0]
 
 
-def _ends_of(sizes: Any) -> Tensor:
-    if sizes.ndim != 1 or sizes.dtype not in (torch.int32, torch.int64):
-        raise InvalidProblemError("sizes must be int32 or int64, and with a 2-D a of shape (G,)")
+def _ends_of(sizes: Any, a: Any, b: Any) -> Tensor:
+    """Checked as sizes first: ends have other names in errors, and another meaning beside a 2-D b."""
+    if hasattr(b, "shape"):
+        check_form(tuple(a.shape), tuple(b.shape), tuple(sizes.shape), dtype_of(sizes))
+        if not torch.compiler.is_dynamo_compiling() and is_unwatched() and is_plain(sizes) and sizes.is_cpu:
+            checked_values(sizes.numpy(), (a.shape[0], b.shape[-1]), a.shape[1])
     return sizes.cumsum(0)
 
 

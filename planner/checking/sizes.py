@@ -12,20 +12,25 @@ from planner.model.layouts import Layout
 from planner.model.problem import MAX_EXTENT, Form, Operand, Problem
 
 
-def sizes_of(a: Layout, b: Layout, call: Call) -> Sizes:
-    if len(a.shape) not in (2, 3) or len(b.shape) != 3 or a.shape[:-2] not in ((), b.shape[:1]):
+def check_form(a: tuple[int, ...], b: tuple[int, ...], sizes: tuple[int, ...], dtype: str) -> None:
+    """From the three shapes, and the type of the sizes."""
+    if len(a) not in (2, 3) or len(b) != 3 or (len(a) == 3 and a[0] != b[0]):
         raise InvalidProblemError(
-            f"a has shape {a.shape} and b {b.shape}; with sizes, give (G, M, K) or (T, K), and (G, K, N)"
+            f"a has shape {a} and b {b}; with sizes, give (G, M, K) or (T, K), and (G, K, N)"
         )
-    (m, k), (groups, depth, n), given = a.shape[-2:], b.shape, call.offsets
+    if dtype not in ("int32", "int64"):
+        raise InvalidProblemError(f"sizes is {dtype}; it must be int32 or int64")
+    if sizes != b[:1] and (len(a) == 2 or sizes != (b[0], 3)):
+        shapes = " or ".join(map(str, [b[:1], (b[0], 3)][: len(a) - 1]))
+        raise InvalidProblemError(f"sizes has shape {sizes}; beside a of {a} it must be {shapes}")
+
+
+def sizes_of(a: Layout, b: Layout, call: Call) -> Sizes:
+    assert call.offsets is not None
+    check_form(a.shape, b.shape, call.offsets.shape, call.offsets.dtype)
+    (m, k), (groups, depth, n) = a.shape[-2:], b.shape
     check_depth(a, b, k, depth)
     check_groups(groups)
-    assert given is not None
-    if given.dtype not in ("int32", "int64"):
-        raise InvalidProblemError(f"sizes is {given.dtype}; it must be int32 or int64")
-    if given.shape not in (allowed := [(groups,), (groups, 3)][: len(a.shape) - 1]):
-        shapes = " or ".join(map(str, allowed))
-        raise InvalidProblemError(f"sizes has shape {given.shape}; beside a of {a.shape} it must be {shapes}")
     form = Form.RAGGED_ROWS if len(a.shape) == 2 else Form.PADDED
     return Sizes(form, m, n, k, (groups,), (*a.shape[:-1], n))
 
@@ -67,14 +72,13 @@ def _as_ragged_rows(problem: Problem) -> Problem | None:
     return problem.with_operands(operands, form=Form.RAGGED_ROWS, m=rows)
 
 
-def checked_values(values: np.ndarray, problem: Problem, out: Layout) -> np.ndarray:
-    """Check sizes whose values are at hand, and return them as int32."""
-    assert problem.offsets
-    rows, depth = out.shape[-2], problem.offsets.depth
-    limits = np.array(rows if values.ndim == 1 else (rows, out.shape[-1], depth))
+def checked_values(values: np.ndarray, shape: tuple[int, ...], depth: int) -> np.ndarray:
+    """Check sizes whose values are at hand against the result's shape, and return them as int32."""
+    rows = shape[-2]
+    limits = np.array(rows if values.ndim == 1 else (rows, shape[-1], depth))
     if (outside := (values < 0) | (values > limits)).any():
         at = tuple(np.argwhere(outside)[0].tolist())
         raise InvalidProblemError(f"sizes{list(at)} is {values[at]}; it must lie in 0..{limits[at[1:]]}")
-    if len(out.shape) == 2 and (total := values.sum(dtype=np.int64)) > rows:
+    if len(shape) == 2 and (total := values.sum(dtype=np.int64)) > rows:
         raise InvalidProblemError(f"sizes add up to {total}, and a has only {rows} rows")
     return values.astype(np.int32, order="C")

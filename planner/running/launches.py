@@ -232,7 +232,7 @@ class Launch:
     def _valid(self, values: np.ndarray) -> np.ndarray:
         checked = self.checked
         if self._is_sized:
-            return checked_values(values, checked.problem, checked.layouts[OUT])  # type: ignore[arg-type]
+            return checked_values(values, checked.layouts[OUT].shape, checked.problem.offsets.depth)  # type: ignore[union-attr]
         return boundaries(values, checked.call.ends, checked.ragged_extent)
 
     def _copy_awkward_inputs(

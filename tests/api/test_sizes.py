@@ -48,6 +48,23 @@ def test_bad_calls_are_refused_and_write_nothing(a, b, options, words):
         planner.grouped_matmul(a, b, **options)
 
 
+@pytest.mark.parametrize(
+    ("b", "sizes"),
+    [(B[0], [1, 2]), (B, [4, -1]), (B, [2, 2]), (B, [1]), (B, [(1, 1, 1)] * 2), (B, np.ones(2))],
+    ids=["one matrix", "negative", "too many rows", "too few", "a table", "floats"],
+)
+def test_autograd_refuses_the_same_calls_in_the_same_words(b, sizes):
+    messages = []
+    for requires_grad in (False, True):
+        a = torch.tensor(A[0], requires_grad=requires_grad)
+        with pytest.raises(planner.InvalidProblemError, match="sizes") as caught:
+            planner.grouped_matmul(a, torch.tensor(b), sizes=sizes)
+        messages.append(str(caught.value))
+    assert messages[0] == messages[1]
+    with pytest.raises(planner.InvalidProblemError, match="sizes is a int"):
+        planner.grouped_matmul(a, torch.tensor(B), sizes=3)
+
+
 def test_a_plan_takes_sizes_only_if_it_was_made_with_them():
     sized, other = (
         planner.plan_grouped(A, B, sizes=Spec((2,), "int64")),
