@@ -1,17 +1,14 @@
-"""The Hopper kernel's configurations, which are legal, and how each divides shared memory.
-
-Does not import the DSL.
-"""
+"""The Hopper kernel's configurations, and how each divides shared memory. Does not import the DSL."""
 
 import math
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar, Final, NamedTuple
 
-from dsl_kernels.elements import BYTE_INTEGERS, FP8, HALF, ITEMSIZE
+from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.hopper.four_bits import DEEPEST, Weights
 from dsl_kernels.hopper.scaling import BATCH, BATCHES, Scales, StagedScales, pitch_of
-from dsl_kernels.hopper.transposing import Transposing, refusal_to_quantise
+from dsl_kernels.hopper.transposing import Transposing
 from dsl_kernels.spec import GemmSpec, TileConfig
 
 SHARED_BYTES: Final = 232448
@@ -23,13 +20,12 @@ FLAG_BYTES: Final = 256
 
 _CONTROL_BYTES: Final = 1024  # Barriers and the tile queue.
 MAX_STAGES: Final = 24
-_LEAST_STAGES, _ENOUGH_STAGES = 3, 4
+_ENOUGH_STAGES: Final = 4
 _MAX_TERM_SLOTS: Final = 8
 _SMALL_BUFFER, _LARGE_BUFFER = 4096, 8192
 _BUFFER_OF_SEVERAL: Final = 2048  # With further results, which also leave few registers for a box.
+_WIDEST_WHOLE: Final = 192
 DOT_BYTES: Final = 256  # For one box: a float32 for each column and warp.
-_MAX_ACCUMULATORS: Final = 192  # A thread's, which leaves registers for the epilogue.
-_MAX_SCALED: Final = 200  # With its `_held_registers`.
 
 
 @dataclass(frozen=True)
@@ -273,7 +269,7 @@ def ragged_axis(spec: GemmSpec) -> str | None:
 def summed_columns(spec: GemmSpec) -> int:
     """Those of one wgmma. Beside the sums of a wide scaled tile, registers hold only half of a stage's."""
     config = spec.config
-    is_wide = config.n > _MAX_ACCUMULATORS and not config.narrowing
+    is_wide = config.n > _WIDEST_WHOLE and not config.narrowing
     return config.n // 2 if is_wide and isinstance(config, ScaledConfig) and not config.widens else config.n
 
 
@@ -289,97 +285,3 @@ def is_staged(spec: GemmSpec) -> bool:
 
 def stores_by_tma(spec: GemmSpec) -> bool:
     return is_staged(spec) and spec.out.aligned and spec.out.contiguous != ragged_axis(spec)
-
-
-def contiguous_axes(dtype: str, own_axis: str, ragged: str | None) -> list[str]:
-    """The axes along which an operand may be contiguous. TMA cannot start a line at a group's boundary."""
-    return [axis for axis in (["k", own_axis] if dtype in HALF else ["k"]) if axis != ragged]
-
-
-def multiplies(dtype: str, tf32: bool) -> bool:
-    """Whether wgmma has this element type."""
-    return dtype in HALF | FP8 | BYTE_INTEGERS or (dtype == "float32" and tf32)
-
-
-def refusal(spec: GemmSpec) -> str | None:
-    """Why the kernel cannot be built for this spec, or None."""
-    config, epilogue = config_of(spec), spec.epilogue
-    if not multiplies(spec.a.dtype, spec.tf32):
-        return f"wgmma does not multiply {spec.a.dtype}"
-    if (
-        config.group_rows % (MMA_ROWS * epilogue.halves_m)
-        or config.n % (16 * epilogue.halves_n)
-        or config.n > 256
-    ):
-        return "the tile is not made of whole wgmma instructions"
-    blocks = config.group_rows // MMA_ROWS + _promotes(spec)
-    sums = blocks * config.n // 2 - (config.n - summed_columns(spec)) // 2
-    if sums > _MAX_ACCUMULATORS:
-        return "the accumulators do not fit in registers"
-    if config.narrowing and (config.narrowing % (8 if spec.fitted else 16) or config.n % config.narrowing):
-        return "narrowing must go in whole fragments, in steps that divide the tile"
-    if config.narrowing and not _can_narrow(spec):
-        return "narrowing is for ragged columns, or short floats in a b that lies along k"
-    if spec.fitted and stores_by_tma(spec) and config.narrowing * ITEMSIZE[spec.out.dtype] % 16:
-        return "TMA cannot start or end a line of the result within 16 bytes"
-    if spec.form == "ragged_m" and spec.epilogue.transposed:
-        return "ragged columns must not be swapped"
-    if epilogue.halves_n > 1 and spec.form == "ragged_n":
-        return "a gate's halves cannot lie along the ragged axis"
-    layout = SharedLayout(spec)
-    if layout.stages < _LEAST_STAGES:
-        return "the stages do not fit in shared memory"
-    for operand, side in ((spec.a, layout.a), (spec.b, layout.b)):
-        if not operand.aligned or operand.contiguous not in contiguous_axes(
-            operand.dtype, side.axis, ragged_axis(spec)
-        ):
-            return "TMA cannot address an operand"
-        if side.extent // side.halves % (8 * side.peers if side.k_major else side.depth):
-            return "the tile is not made of whole swizzle patterns"
-    if layout.scales and (spec.a.dtype not in FP8 or spec.gather or spec.form in ("list", "ragged_k")):
-        return "scales are for fp8 that is not gathered, and not for lists or ragged sums"
-    if isinstance(config, UnpackingConfig):
-        if (
-            config.pingpong
-            or not layout.b.k_major
-            or spec.form not in ("dense", "ragged_n")
-            or epilogue.written
-        ):
-            return (
-                "4-bit weights need cooperative tiles, a b along k, dense or ragged columns, and one result"
-            )
-    elif layout.b.panels > 1 and not (layout.scales and layout.b.k_major):
-        return "only scaled fp8 is widened, beside a b that is contiguous along k"
-    if sums + _held_registers(layout) > _MAX_SCALED:
-        return "the accumulators and scales do not fit in registers"
-    if spec.gather and (ragged_axis(spec) not in ("n", "k") or layout.b.peers > 1):
-        return "gathered rows must be ragged, and cannot be multicast"
-    if epilogue.quantises:
-        return refusal_to_quantise(spec, layout.rows, layout.columns, bool(layout.scales))
-    if epilogue.written and not (spec.form == "ragged_n" and epilogue.transposed and stores_by_tma(spec)):
-        return "further results need swapped ragged rows, which TMA stores"
-    if "kept" in dict(epilogue.terms) and "kept" not in spec.lined_up:
-        return "only TMA can load what was kept"
-    if "dots" in epilogue.written and ITEMSIZE[dict(epilogue.terms)["row_scale"]] > 4:
-        return "beside dots, a row's scale has only 4 bytes of shared memory"
-    return None
-
-
-def _promotes(spec: GemmSpec) -> bool:
-    """Whether it needs one more block of accumulators, in which a part of the sum is formed."""
-    weights = getattr(spec.config, "weights", None)
-    return weights.promotes(spec.b.dtype) if weights else spec.a.dtype in FP8 or spec.promotes
-
-
-def _held_registers(layout: SharedLayout) -> int:
-    """What a thread holds during a stage's wgmmas, besides sums: its columns' scales, and a widened a."""
-    b = layout.scales.get("b")
-    return (b.end // (4 if b.span == 1 else 1) if b else 0) + (layout.b.panels > 1) * MMA_ROWS // 2
-
-
-def _can_narrow(spec: GemmSpec) -> bool:
-    whole_lines = spec.b.contiguous == "k" and spec.epilogue.halves_n == 1
-    if not spec.fitted:  # Beside ragged rows the store does not bound columns, so they go in whole boxes.
-        in_boxes = spec.form == "ragged_m" and whole_lines and spec.config.narrowing % MMA_ROWS == 0
-        return spec.form == "ragged_n" or in_boxes
-    return whole_lines and spec.b.dtype in HALF | FP8 and not spec.config.dynamic

@@ -13,9 +13,10 @@ from cutlass.cute.nvgpu import cpasync
 
 from dsl_kernels.arguments import Arguments, Call, QuantisedCall, unpacked, without_rare
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
-from dsl_kernels.hopper.config import SharedLayout, config_of, has_unowned_tiles, refusal
+from dsl_kernels.hopper.config import SharedLayout, config_of, has_unowned_tiles
 from dsl_kernels.hopper.consumer import MathGroup
 from dsl_kernels.hopper.four_bits import Parts, PartSteps
+from dsl_kernels.hopper.legality import refusal
 from dsl_kernels.hopper.producers import GatherWarp, LoadWarp, ScheduleWarp, TermsGatherWarp
 from dsl_kernels.hopper.scales import ScaleWarp
 from dsl_kernels.hopper.scaling import ScaleSteps

@@ -7,7 +7,8 @@ import pytest
 
 from dsl_kernels import gemm, jit
 from dsl_kernels.formula import ACTIVATIONS, backward_of
-from dsl_kernels.hopper.config import SHARED_BYTES, HopperConfig, SharedLayout, refusal
+from dsl_kernels.hopper.config import SHARED_BYTES, HopperConfig, SharedLayout
+from dsl_kernels.hopper.legality import refusal
 from dsl_kernels.spec import EpilogueSpec, GemmSpec, OperandSpec
 
 COOPERATIVE = HopperConfig(128, 256, cluster_m=2)

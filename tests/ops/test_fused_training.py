@@ -1,5 +1,6 @@
 """What a training step asks of its products, where they take over the activation and the gathers."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from unittest import mock
@@ -11,6 +12,7 @@ import torch
 import planner
 from dsl_kernels import jit
 from dsl_kernels.formula import ACTIVATIONS, wide_gate
+from dsl_kernels.hopper.legality import refusal
 from dsl_kernels.operands import DOT_COLUMNS, EXTRAS
 from dsl_kernels.spec import GemmSpec
 from planner.backends.host import ARITHMETIC
@@ -136,6 +138,14 @@ def test_fusing_lowers_the_peak_memory_of_narrow_experts():
     fused = peak_bytes()
     with mock.patch.object(expert_ways, "_fastest", lambda *_: expert_ways.Way()):
         assert 0 < fused < peak_bytes()
+
+
+def test_further_results_refuse_a_term_that_their_loop_could_not_index():
+    with pretended_tensors() as (_, launched):
+        step(4096)
+    spec = next(each.kernel.spec for each in launched if type(each.kernel.spec) is GemmSpec)
+    scaled = replace(spec, epilogue=replace(spec.epilogue, terms=(("row_scale", "float32"),)))
+    assert refusal(spec) is None and "varies with the rows" in refusal(scaled)
 
 
 def test_without_an_activation_the_first_product_is_written_once():

@@ -13,6 +13,7 @@ import torch
 import planner
 from planner.arrays.base import Description
 from planner.arrays.cupy_library import CuPyLibrary
+from planner.backends import constants
 from planner.gpu import faults
 from planner.model.layouts import numpy_dtype
 from planner.ops import experts, repeats
@@ -161,7 +162,8 @@ def test_experts(gpu, tokens, linear, dtype):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_every_function_at_new_lengths(gpu, name):
+def test_every_function_at_new_lengths(gpu, name, monkeypatch):
+    monkeypatch.setattr(constants.PASSES, "pack_us", 10)  # A route that copies rows is not replayed.
     with mock.patch.object(torch.Tensor, "__setitem__", zeroing(gpu[1])):
         counts = [
             replays_like_an_ordinary_call(gpu, CASES[name].call, tensors_of(name, 0, rows, torch.bfloat16))

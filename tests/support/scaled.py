@@ -149,6 +149,12 @@ CASES = [
         has_bias=True,
     ),
     Case(
+        ("128x192 cooperative cluster 1x2 dynamic scaled",),
+        ((433, 1152), TOKENS),
+        ((5, 2 * 256, 1152), WEIGHTS),
+        options={"activation": HALVES},
+    ),
+    Case(
         ("128x256 cooperative cluster 1x2 dynamic scaled",),
         ((433, 1152), TOKENS),
         ((5, 2 * 320, 1152), WEIGHTS),

@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from dsl_kernels.elements import FP8, HALF, ITEMSIZE
 from dsl_kernels.hopper import config as kernel
+from dsl_kernels.hopper import legality
 from dsl_kernels.operands import DOT_COLUMNS
 from dsl_kernels.pack import Pack
 from dsl_kernels.spec import GemmSpec
@@ -33,7 +34,7 @@ class Hopper(Family):
     def serves(self, problem: Problem, device: Device) -> bool:
         # wgmma reads other types only along K, and TMA cannot start a line at a group's boundary.
         readable = problem.form is not Form.RAGGED_SUM or problem.a.dtype in HALF
-        multiplies = kernel.multiplies(problem.a.dtype, problem.precision == "tf32")
+        multiplies = legality.multiplies(problem.a.dtype, problem.precision == "tf32")
         return device.capability == (9, 0) and multiplies and readable
 
     def tilings(
@@ -61,7 +62,7 @@ class Hopper(Family):
         return stack, spec, None
 
     def contiguous_axes(self, stack: Stack, ragged: str | None) -> list[str]:
-        return kernel.contiguous_axes(stack.dtype, stack.axes.replace("k", ""), ragged)
+        return legality.contiguous_axes(stack.dtype, stack.axes.replace("k", ""), ragged)
 
     def accumulator(self, problem: Problem) -> str:
         return problem.accumulator
@@ -70,9 +71,9 @@ class Hopper(Family):
         # The code is the same under a limit and, without TMA's store, for every alignment.
         by_tma, in_strips = kernel.stores_by_tma(spec), spec.epilogue.quantises and spec.out.aligned
         spec = replace(spec, out=replace(spec.out, aligned=by_tma or in_strips), limited=False)
-        if not (by_tma and kernel.refusal(spec) is None):  # Threads can load what has no room.
+        if not (by_tma and legality.refusal(spec) is None):  # Threads can load what has no room.
             spec = replace(spec, lined_up=())
-        return kernel.refusal(spec) or spec
+        return legality.refusal(spec) or spec
 
     def clusters(self, problem: Problem, device: Device, config: Any, tiles: int) -> int:
         if problem.k == 0:
