@@ -16,7 +16,7 @@ from planner.model.layouts import FULL_ALIGNMENT, Layout
 from planner.model.problem import MAX_EXTENT, Form, Operand, Problem
 
 _TRAFFIC = 1.25  # For each byte written: a row goes to about four experts, and L2 keeps it between them.
-_EFFICIENCY = 0.8  # Of the memory's peak rate.
+_EFFICIENCY = 0.92  # Of the memory's peak rate.
 _LAUNCH_SECONDS = 2e-6
 
 
