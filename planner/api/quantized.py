@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from planner.arrays.coded import Coded, retyped
-from planner.arrays.modes import needs_torch
+from planner.arrays.modes import needs_torch, uncompiled
 from planner.checking import quantized as checks
 from planner.model.errors import PlannerError
 
@@ -38,7 +38,12 @@ class Quantized(Coded):
 
     @property
     def values(self) -> Any:
-        return self.arrays[0]
+        """As the constructor takes them, so those that `prepare` has woven are copied back into order."""
+        if not self.format.woven:
+            return self.arrays[0]
+        from planner.ops.quantized import unwoven
+
+        return uncompiled(unwoven, self).arrays[0]
 
     @property
     def scales(self) -> Any:

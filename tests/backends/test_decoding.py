@@ -109,7 +109,7 @@ def test_a_prepared_weight_is_decoded_only_if_its_bits_are_in_order():
     q = CASES[0].samples()[1].on("numpy").T
     prepared = planner.prepare(q, "b")
     plan = planner.plan(Spec((8, 2880), "bfloat16"), prepared, target="a100")
-    assert (True in decodes(plan)) == (prepared.values == q.values).all()
+    assert (True in decodes(plan)) == (prepared.arrays[0] == q.values).all()
 
 
 @pytest.mark.parametrize("target", ["a100", "h100"])

@@ -11,7 +11,6 @@ from dsl_kernels.hopper.config import UnpackingConfig
 from dsl_kernels.operands import RARE
 from planner import Quantized, Spec
 from planner.gpu import driver
-from planner.ops.quantized import unwoven
 from planner.tuning.specimen import Specimen
 from tests.backends.test_expanding import launched  # noqa: F401
 from tests.backends.test_scaled import plan_of
@@ -45,13 +44,13 @@ def test_prepared_words_hold_what_a_lane_multiplies(dtype):
     """The steps of `dsl_kernels.hopper.nibbles`, in NumPy."""
     sample = Sample.drawn((3, 64), dtype, (1, 32))
     prepared = planner.prepare(sample.on("numpy").T, "b").T
-    words = prepared.values.copy().view(np.uint32).reshape(3, 2, 4)
+    words = prepared.arrays[0].copy().view(np.uint32).reshape(3, 2, 4)
     pairs = [words >> 4 * pair & 0x000F000F for pair in range(4)]
     if dtype == E2M1:
         placed = words, words >> 3 | words << 29, words >> 6 | words << 26, (words & 0x001B001B) * 0x4108
         pairs = [(word >> 6 & 0x00070007) | (word >> 12 & 0x00080008) for word in placed]
     assert (np.stack(pairs, 2).view(np.uint16).reshape(3, 64) == sample.codes).all()
-    assert (unwoven(prepared).values == sample.on("numpy").values).all()
+    assert (prepared.values == sample.on("numpy").values).all()
 
 
 @pytest.mark.parametrize("rows", [1, 100, 4096])
@@ -113,7 +112,7 @@ def test_both_products_of_a_layer_unpack(launched, dtype, tokens):  # noqa: F811
         assert isinstance(product.kernel.spec.config, UnpackingConfig)
         steps, _, _, b, *rest = product.arguments
         rare = dict(zip(RARE, rest[-5 - len(RARE) : -5], strict=True))
-        assert (b, rare["b_scales"], steps.group_shift) == (w.values.address, w.scales.address, 5)
+        assert (b, rare["b_scales"], steps.group_shift) == (w.arrays[0].address, w.scales.address, 5)
 
 
 def test_tuning_knows_the_elements_of_its_made_up_weights(monkeypatch):
@@ -132,3 +131,12 @@ def test_weights_go_from_ldmatrix_to_wgmma_through_registers():
     ptx = jit.ptx(plan_of(UNPACKED[1], UNPACKED[1].configs[0]).candidate.kernels[-1])
     fragments = len(re.findall(r"m64n(?:16|32)k16.f32.bf16.bf16 {[^}]*}, {", ptx))
     assert (fragments, ptx.count("ldmatrix"), ptx.count("mul.rn.bf16x2")) == (64, 16, 512)
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch-cpu"])
+def test_a_prepared_weight_can_be_saved_or_moved_by_its_members(name):
+    library, sample = library_named(name), Sample.drawn((2, 8, 64), E2M1, (1, 32))
+    w = planner.prepare(sample.on(library).mT, "b")
+    again = Quantized(w.mT.values, w.mT.scales, block=w.mT.block, dtype=w.dtype)
+    assert w.format.woven and (w.values == again.mT.values).all()
+    assert (library.read(again.dequantize()) == sample.elements(np.float32)).all()
