@@ -4,6 +4,7 @@ from typing import Any, Final, NamedTuple
 
 from dsl_kernels.elements import ITEMSIZE
 from dsl_kernels.quantized.formats import E2M1, POWER_OF_TWO, WHOLE, Format
+from dsl_kernels.quantized.weaving import RUN
 from dsl_kernels.spec import Strides
 
 _LEAST_GROUP: Final = 16  # An instruction's terms.
@@ -20,11 +21,12 @@ def group_of(format: Format, k: int) -> int:
 
 
 def can_unpack(format: Format, k: int, zero_dtype: str | None) -> bool:
-    """Whether a (K, N) weight's values, blocks and zero points suit the kernel."""
+    """Whether a (K, N) weight's values, blocks and zero points suit the kernel, for some tokens."""
     group, zero = group_of(format, k), format.zero_point
+    least = _LEAST_GROUP if any(format.scale_dtype in each for each in _EXACT_IN.values()) else RUN
     return (
         (format.packed, format.block[1]) == (-2, 1)
-        and (group == WHOLE or (group.bit_count() == 1 and group >= _LEAST_GROUP))
+        and (group == WHOLE or (group.bit_count() == 1 and group >= least))
         and (zero_dtype == "uint8" if zero_dtype else zero in range(256))
         and not (format.dtype == E2M1 and (zero_dtype or zero))
     )

@@ -76,10 +76,9 @@ def repacked(q: Coded, is_weight: bool) -> tuple[tuple[Array, ...], Format]:
     zero_dtype = None if others[1] is None else dtype_of(others[1])
     is_for_hopper = rows.device == HOST_INDEX or driver.facts(rows.device).capability == (9, 0)
     if not (is_weight and is_for_hopper and can_unpack(q.format.transposed(), q.shape[-1], zero_dtype)):
-        return (
-            _padded(rows, values),
-            *(None if x is None else _laid(rows, [x], -1) for x in others),
-        ), q.format
+        format = q.format._replace(woven=False)  # The portable kernel decodes only those.
+        parts = (None if x is None else _laid(rows, [x], -1) for x in others)
+        return (_padded(rows, _in_order_of(format, q, rows, values)), *parts), format
     by_block = (None if x is None else _padded(rows, x.swapaxes(-1, -2)).swapaxes(-1, -2) for x in others[:2])
     factor = None if others[2] is None else _laid(rows, others[2:], -1)
     format = q.format._replace(woven=q.shape[-1] % RUN == 0)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import planner
@@ -149,3 +150,12 @@ def test_moe_expands_no_expert(launched, dtype, options, counts):  # noqa: F811
 def test_a_zero_alpha_reads_no_operand(launched):  # noqa: F811
     planner.matmul(Array((16, 512)), coded((256, 512), "int8", (1, 32), make=Array).T, alpha=0.0)
     assert not any("Decoding" in str(each.kernel.spec) for each in launched)
+
+
+def test_prepare_weaves_nothing_that_only_this_kernel_reads():
+    x, elements = Spec((8, 256), "bfloat16"), np.random.default_rng(0).standard_normal((64, 256))
+    short, usual = (planner.quantize(elements, "int4", block=(1, terms)).T for terms in (16, 32))
+    assert True in decodes(planner.plan(x, planner.prepare(short, "b"), target="h100"))
+    a = planner.prepare(planner.prepare(usual, "b").T, "a")
+    assert True in decodes(planner.plan(a, Spec((256, 8), "bfloat16"), target="h100"))
+    assert (a.dequantize() == usual.T.dequantize()).all()

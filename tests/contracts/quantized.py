@@ -245,7 +245,7 @@ class QuantizedContract:
             assert prepared.is_column_major == (side == "b" and not is_packed(sample.dtype))
 
     @pytest.mark.parametrize(
-        "sample", [mxfp4((2, 72, 96)), Sample.drawn((2, 8, 64), "int4", (1, 16), zeros="uint8")]
+        "sample", [mxfp4((2, 72, 96)), Sample.drawn((2, 8, 64), "int4", (1, 32), zeros="uint8")]
     )
     def test_woven_weights_keep_their_meaning(self, library, sample):
         q, elements = sample.on(library).mT, sample.elements(np.float32).mT
