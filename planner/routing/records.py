@@ -137,7 +137,10 @@ def bucket_of(problem: Problem) -> str:
         operands = filter(None, (member.operands[place] for member in problem.members or (problem,)))
         if kinds := sorted(set(map(_kind_of, operands))):
             words.append(f"{name} {' or '.join(kinds)}")
-    words += [f"{name} {format}" for name, format in zip("ab", problem.formats, strict=False) if format]
+    for name, format in zip("ab", problem.formats, strict=False):
+        if format:
+            zeros = " and zero points" * bool(problem[f"{name}_zero_points"])
+            words.append(f"{name} {format} with {format.scale_dtype} scales{zeros}")
     if problem.offsets and problem.offsets.on_host:
         words.append("host offsets")
     if problem.batch_invariant:

@@ -11,6 +11,7 @@ from dsl_kernels.hopper.config import UnpackingConfig
 from dsl_kernels.operands import RARE
 from planner import Quantized, Spec
 from planner.gpu import driver
+from planner.routing.records import bucket_of
 from planner.tuning.specimen import Specimen
 from tests.backends.test_expanding import launched  # noqa: F401
 from tests.backends.test_scaled import plan_of
@@ -140,3 +141,10 @@ def test_a_prepared_weight_can_be_saved_or_moved_by_its_members(name):
     again = Quantized(w.mT.values, w.mT.scales, block=w.mT.block, dtype=w.dtype)
     assert w.format.woven and (w.values == again.mT.values).all()
     assert (library.read(again.dequantize()) == sample.elements(np.float32)).all()
+
+
+def test_formats_that_take_other_kernels_share_no_tuning():
+    changes = [{}, {"prepared": False}, {"scales": "bfloat16"}, {"scales": "float32"}]
+    changes.append({"zero_points": Spec((256, 16), "uint8")})
+    x, kinds = Spec((16, 512), "bfloat16"), [weights(256, 512, dtype="uint4", **each) for each in changes]
+    assert len({bucket_of(planner.plan(x, w, target="h100").problem) for w in kinds}) == len(kinds)
