@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from dsl_kernels.operands import EXTRAS, OUT, ROWS, SCALES
+from dsl_kernels.quantized.formats import Format
 from planner.arrays import NUMPY, modes
 from planner.arrays.modes import torch_is_watching
 from planner.backends.base import Candidate, Guarantee
@@ -299,6 +300,20 @@ def _select(basis: Basis, candidate: Candidate, checked: Checked) -> Candidate:
     return chooser.choose_again(candidate, checked.problem, device)
 
 
+def _unlike(format: Format | None, other: Format | None) -> str:
+    """What tells an operand of the first format from one of the second."""
+    if format is None or other is None:
+        return f"a Quantized of {format}" if format else "an array"
+    own = [
+        f"{field}={value!r}"
+        for field, value, theirs in zip(format._fields, format, other, strict=True)
+        if value != theirs and field != "woven"
+    ]
+    if format.woven != other.woven:
+        own.append("values that prepare() has woven" if format.woven else "values in the usual order")
+    return f"a Quantized with {', '.join(own)}"
+
+
 def _require_planned(planned: Checked, given: Checked) -> None:
     before, now = planned.call, given.call
     if (before.is_list, len(before.scalars)) != (now.is_list, len(now.scalars)):
@@ -308,7 +323,7 @@ def _require_planned(planned: Checked, given: Checked) -> None:
         "ab", before.formats or (None, None), now.formats or (None, None), strict=True
     ):
         if was != is_now:
-            now_is, planned_for = ("an array" if each is None else repr(each) for each in (is_now, was))
+            now_is, planned_for = _unlike(is_now, was), _unlike(was, is_now)
             raise InvalidProblemError(f"{name} is {now_is}; the plan is for {planned_for}. Plan again")
     if before.offsets and now.offsets:
         name, planned_name = ("ends" if call.ends else "offsets" for call in (now, before))

@@ -148,3 +148,10 @@ def test_formats_that_take_other_kernels_share_no_tuning():
     changes.append({"zero_points": Spec((256, 16), "uint8")})
     x, kinds = Spec((16, 512), "bfloat16"), [weights(256, 512, dtype="uint4", **each) for each in changes]
     assert len({bucket_of(planner.plan(x, w, target="h100").problem) for w in kinds}) == len(kinds)
+
+
+def test_a_plan_says_that_a_weight_was_prepared_after_it():
+    x, q = np.ones((2, 64), np.float16), Sample.drawn((8, 64), E2M1, (1, 32)).on("numpy").T
+    words = r"b is a Quantized with values that prepare\(\) has woven; the plan is for .* usual order"
+    with pytest.raises(planner.InvalidProblemError, match=words):
+        planner.plan(x, q)(x, planner.prepare(q, "b"))
