@@ -28,7 +28,7 @@ from dsl_kernels.operands import (
     SLOTS,
     WIDE,
 )
-from dsl_kernels.quantized.formats import Format
+from dsl_kernels.quantized.formats import WHOLE, Format
 from dsl_kernels.quantized.specs import TOKEN_BLOCK
 from planner.model.layouts import FULL_ALIGNMENT, Layout
 
@@ -266,6 +266,13 @@ class Problem:
     def multiplied(self) -> str:
         """The type of a, or the one that a quantised a stands for."""
         return multiplied_type(self.a.dtype, self.b.dtype, self.formats) if self.formats else self.a.dtype
+
+    def block_of(self, name: str) -> tuple[int, int]:
+        """A quantised a's or b's extent along m or n, and along k."""
+        format = self.format_of(name)
+        assert format
+        lines, terms = format.block if name == "a" else format.block[::-1]
+        return lines, WHOLE if terms >= self.k else terms
 
     def format_of(self, name: str) -> Format | None:
         """That of the quantised operand which this one is, or is a part of."""

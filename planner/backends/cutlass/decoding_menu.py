@@ -44,7 +44,7 @@ def _is_decodable(problem: Problem, name: str) -> bool:
         return problem[name].dtype in HALF | FP8
     scales, zeros, factors = (problem[part] for part in ARRAYS_OF[name][1:])
     values, zero_types = _INTEGERS.get(format.dtype, ((0,), ()))
-    along_k, terms = -1 if name == "a" else -2, _block(problem, name)[1]
+    along_k, terms = -1 if name == "a" else -2, problem.block_of(name)[1]
     return (
         not format.woven
         and format.packed in (0, along_k)
@@ -61,13 +61,6 @@ def _has_zeros_past_the_end(problem: Problem, name: str) -> bool:
     return not (format and (format.zero_point or format.odd or problem[f"{name}_zero_points"]))
 
 
-def _block(problem: Problem, name: str) -> tuple[int, int]:
-    """Its extent along m or n, and along k."""
-    format: Any = problem.format_of(name)
-    places, terms = format.block if name == "a" else format.block[::-1]
-    return places, WHOLE if terms >= problem.k else terms
-
-
 def _coding(problem: Problem, name: str) -> Coding | None:
     if (format := problem.format_of(name)) is None:
         return Coding(problem[name].dtype) if problem[name].dtype in FP8 else None
@@ -76,7 +69,7 @@ def _coding(problem: Problem, name: str) -> Coding | None:
 
 
 def tilings(problem: Problem) -> list[Choice]:
-    depths = (_block(problem, name)[1] for name in "ab" if problem.format_of(name))
+    depths = (problem.block_of(name)[1] for name in "ab" if problem.format_of(name))
     span = gcd(LONGEST_SPAN, *(terms for terms in depths if terms != WHOLE))
     a, b = (_coding(problem, name) for name in "ab")
     return [Choice(_FAMILY, replace(tile, a=a, b=b, span=span)) for tile in coded.TILES]
@@ -87,7 +80,7 @@ def parts_of(problem: Problem) -> PartsOfBoth:
         if (format := problem.format_of(name)) is None:
             return Parts()
         scales, zeros, factors = (strides_of(problem[part], name == "b") for part in ARRAYS_OF[name][1:])
-        return Parts(scales, zeros, factors, *_block(problem, name), number_as_address(format.tensor_scale))
+        return Parts(scales, zeros, factors, *problem.block_of(name), number_as_address(format.tensor_scale))
 
     return PartsOfBoth(parts("a"), parts("b"))
 

@@ -33,7 +33,7 @@ _ELEMENT_SCALES: Final = 0.25  # Forming one for each element.
 _WIDER_ARITHMETIC: Final = 0.65  # Half, which fp8 would save, and the longer lines of b.
 _WIDENING_SECONDS: Final = 3e-11  # A warpgroup's, for each weight.
 _SHARPNESS: Final = 4
-_ROWS_WORTHDECODING: Final = 1024
+_ROWS_WORTH_EXPANDING: Final = 1024
 
 
 class ScaledBackend(CutlassBackend):
@@ -53,7 +53,7 @@ class ScaledBackend(CutlassBackend):
         return own + DECODING.estimate(problem, device)
 
     def likely(self, problem: Problem, device: Device) -> list[Candidate]:
-        may_expand = menu.widens(problem) and problem.m > _ROWS_WORTHDECODING * problem.groups
+        may_expand = menu.widens(problem) and problem.m > _ROWS_WORTH_EXPANDING * problem.groups
         return [] if may_expand else self._own(problem, device)
 
     def _own(self, problem: Problem, device: Device) -> list[Candidate]:

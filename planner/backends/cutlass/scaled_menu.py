@@ -114,7 +114,7 @@ def _is_scalable(problem: Problem, name: str) -> bool:
             name == "a" and widens(problem) and problem.form is not Form.RAGGED_COLUMNS
         )
     scales, *others = (problem[part] for part in ARRAYS_OF[name][1:])
-    lines, terms = _block(problem, name)
+    lines, terms = problem.block_of(name)
     return (
         format.dtype in FP8
         and not (any(others) or format.zero_point or format.tensor_scale != 1)
@@ -122,13 +122,6 @@ def _is_scalable(problem: Problem, name: str) -> bool:
         and terms >= BLOCK
         and max(map(abs, scales.strides[-2:])) * scales.itemsize <= MAX_EXTENT
     )
-
-
-def _block(problem: Problem, name: str) -> tuple[int, int]:
-    """Its extent along m or n, and along k."""
-    format: Any = problem.format_of(name)
-    lines, terms = format.block if name == "a" else format.block[::-1]
-    return lines, WHOLE if terms >= problem.k else terms
 
 
 @lru_cache(maxsize=256)
@@ -152,7 +145,7 @@ def _with_scales(menu: tuple[Choice, ...], problem: Problem) -> Iterator[Choice]
 def _scales(problem: Problem, name: str) -> Scales | None:
     if (format := problem.format_of(name)) is None:
         return None
-    lines = _block(problem, name)[0]
+    lines = problem.block_of(name)[0]
     is_ragged = RAGGED_AXES.get(problem.form) == ("m" if name == "a" else "n")
     is_offset = is_ragged or (name == "b" and problem.gate == "halves" and problem.out_n % (BLOCK // 2))
     return Scales(format.scale_dtype, lines == WHOLE or (lines >= BLOCK and not is_offset))
@@ -162,7 +155,7 @@ def steps_of(problem: Problem, swapped: bool) -> ScaleSteps:
     def steps(name: str) -> Steps:
         if (scales := problem[f"{name}_scales"]) is None:
             return Steps()
-        shifts = ((extent - 1).bit_length() for extent in _block(problem, name))
+        shifts = ((extent - 1).bit_length() for extent in problem.block_of(name))
         return Steps(*(scales if name == "a" else scales.transposed()).strides[-3:], *shifts)
 
     return ScaleSteps(*map(steps, "ba" if swapped else "ab"))
