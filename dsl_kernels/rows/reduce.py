@@ -12,6 +12,7 @@ from dsl_kernels.rows.specs import CHUNK, Reduce, ReduceArguments, accumulator
 from dsl_kernels.rows.threads import launch_threads, row_and_strip
 
 _IN_FLIGHT = 4  # rows that a thread loads before it uses the first
+_MAXIMA = ("max", "argmax", "max_and_rows")
 
 
 @cute.jit
@@ -29,6 +30,19 @@ def _reduce_segments(spec: Constexpr, arguments: ReduceArguments) -> None:
     segment, place = row_and_strip(arguments.strips)
     exists = segment < arguments.segments
     begin, end = _boundary(arguments, segment, exists), _boundary(arguments, segment + 1, exists)
+    totals, marks = reduce_segment(spec, arguments, place, begin, end)
+    out = Strip("int32" if cutlass.const_expr(spec.mode == "argmax") else spec.dtype, spec.strip)
+    out.store(out.at(arguments.out, segment * arguments.strips + place), _result(spec, totals, marks), exists)
+    if cutlass.const_expr(spec.mode == "max_and_rows"):
+        rows = Strip("int32", spec.strip)
+        rows.store(rows.at(arguments.winners, segment * arguments.strips + place), marks, exists)
+
+
+@cute.jit
+def reduce_segment(
+    spec: Constexpr, arguments: ReduceArguments, place: Int64, begin: Int32, end: Int32
+) -> tuple[list[Value], list[Int32]]:
+    """The totals and marks of entries begin..end-1. If `chunked`, its whole chunks are already summed."""
     first_chunk, chunks = Int32(0), Int32(0)
     if cutlass.const_expr(spec.chunked):
         first_chunk = Int32((Int64(begin) + CHUNK - 1) // CHUNK)
@@ -37,8 +51,7 @@ def _reduce_segments(spec: Constexpr, arguments: ReduceArguments) -> None:
     if cutlass.const_expr(spec.chunked):
         for done in cutlass.range(0, chunks, _IN_FLIGHT, unroll=1):
             totals = _add_chunks(spec, arguments, place, totals, first_chunk + done, chunks - done)
-    out = Strip("int32" if cutlass.const_expr(spec.mode == "argmax") else spec.dtype, spec.strip)
-    out.store(out.at(arguments.out, segment * arguments.strips + place), _result(spec, totals, marks), exists)
+    return totals, marks
 
 
 @cute.kernel
@@ -48,9 +61,14 @@ def _sum_chunks(spec: Constexpr, arguments: ReduceArguments) -> None:
     following = count_below(arguments.boundaries, arguments.segments + 1, begin + 1)
     owned = (following > 0) & (following <= arguments.segments)
     if Int64(read("int32", arguments.boundaries, following, owned)) >= begin + CHUNK:
-        totals = _reduce_entries(spec, arguments, place, Int32(begin), Int32(begin + CHUNK), 0, 0)[0]
-        sums = Strip(accumulator(spec.dtype), spec.strip)
-        sums.store(sums.at(arguments.chunk_sums, chunk * arguments.strips + place), totals, Boolean(True))
+        sum_chunk(spec, arguments, chunk, place)
+
+
+def sum_chunk(spec: Reduce, arguments: ReduceArguments, chunk: Int64, place: Int64) -> None:
+    begin = chunk * CHUNK
+    totals = _reduce_entries(spec, arguments, place, Int32(begin), Int32(begin + CHUNK), 0, 0)[0]
+    sums = Strip(accumulator(spec.dtype), spec.strip)
+    sums.store(sums.at(arguments.chunk_sums, chunk * arguments.strips + place), totals, Boolean(True))
 
 
 def _boundary(arguments: ReduceArguments, number: Int64, wanted: Boolean) -> Int32:
@@ -71,7 +89,7 @@ def _reduce_entries(
 ) -> tuple[list[Value], list[Int32]]:
     """Reduce entries begin..end-1, less a run of whole chunks.
 
-    The marks are each element's winning entry for a maximum, and otherwise the number of rows taken.
+    The marks are each element's winning entry or row for a maximum, and otherwise the number of rows taken.
     """
     zero = Strip(accumulator(spec.dtype)).value_type(0)
     totals = [zero] * spec.strip
@@ -84,7 +102,7 @@ def _reduce_entries(
 
 
 def _no_marks(spec: Reduce) -> list[Int32]:
-    return [Int32(-1)] * spec.strip if spec.mode in ("max", "argmax") else [Int32(0)]
+    return [Int32(-1)] * spec.strip if spec.mode in _MAXIMA else [Int32(0)]
 
 
 def _past_chunks(entry: Int32, first_chunk: Value, chunks: Value) -> Int32:
@@ -115,8 +133,9 @@ def _take_batch(
     ]
     for entry, row, words, weight in zip(entries, rows, loaded, weights, strict=True):
         values = strip.values(words)
-        if spec.mode in ("max", "argmax"):
-            totals, marks = _keep_highest(totals, marks, values, entry, row >= 0)
+        if spec.mode in _MAXIMA:
+            mark = row if spec.mode == "max_and_rows" else entry
+            totals, marks = _keep_highest(totals, marks, values, mark, row >= 0)
             continue
         if spec.mode == "won":
             values = _where_won(arguments, place, values, entry, row)
@@ -129,13 +148,13 @@ def _take_batch(
 
 
 def _keep_highest(
-    best: list[Value], winners: list[Int32], values: list[Value], entry: Int32, taken: Boolean
+    best: list[Value], winners: list[Int32], values: list[Value], mark: Int32, taken: Boolean
 ) -> tuple[list[Value], list[Int32]]:
     """The first of equals wins, and NaN beats every number."""
     kept = []
     for old, winner, new in zip(best, winners, values, strict=True):
         wins = taken & ((winner < 0) | (select(new <= old, Int32(0), 1) != 0) & (old <= old))
-        kept.append((select(wins, new, old), select(wins, entry, winner)))
+        kept.append((select(wins, new, old), select(wins, mark, winner)))
     return [value for value, _ in kept], [winner for _, winner in kept]
 
 

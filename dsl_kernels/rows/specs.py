@@ -71,8 +71,9 @@ class Reduce:
 
     `mode` is "sum", "mean", "max", "argmax" (the entry that holds the maximum, or -1), "share" (1 over the
     number of rows, which are not read) or "won", a sum in which an element counts only where
-    winners[indices[j]] equals labels[j]. A `chunked` sum first sums each aligned run of CHUNK entries that
-    lies inside one segment, so that many threads share a long segment.
+    winners[indices[j]] equals labels[j]. "max_and_rows" also writes to `winners` the row that holds each
+    maximum, or -1. A `chunked` sum first sums each aligned run of CHUNK entries that lies inside one segment,
+    so that many threads share a long segment.
     """
 
     entry: ClassVar = "dsl_kernels.rows.reduce:launch"
@@ -97,6 +98,35 @@ class ReduceArguments(NamedTuple):
     winners: int = 0
     labels: int = 0
     chunk_sums: int = 0
+
+
+@dataclass(frozen=True)
+class AddByKey:
+    """target[k] += the sum over the entries whose key is k. Only those rows are read and written."""
+
+    entry: ClassVar = "dsl_kernels.rows.keyed:launch_add"
+    sums: Reduce  # chunked, with a run of equal keys for a segment
+    target_dtype: str
+
+
+class AddByKeyArguments(NamedTuple):
+    sums: ReduceArguments  # with neither segments nor `out`
+    keys: Indices  # ordered int32 values, one for each entry
+    target: Matrix
+
+
+@dataclass(frozen=True)
+class DropRepeats:
+    """out[j] = values[j], or -1 if entry j - 1 has the same key and value. All are int32."""
+
+    entry: ClassVar = "dsl_kernels.rows.keyed:launch_drop_repeats"
+
+
+class DropRepeatsArguments(NamedTuple):
+    keys: int
+    values: int
+    out: int
+    entries: int
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ VECTORISED = [
     specs.Reduce("bfloat16", 8, "sum", "int64", "float32"),
     specs.Reduce("float16", 8, "won", "int32", chunked=True),
     specs.Reduce("float32", 4, "argmax", "int32"),
+    specs.Reduce("bfloat16", 8, "max_and_rows", "int64"),
+    specs.AddByKey(specs.Reduce("bfloat16", 8, "won", "int32", chunked=True), "float32"),
     specs.Dot("bfloat16", "float32", "float32", 8, "int64"),
     specs.Activate("swiglu", "float32", "bfloat16", 4),
     specs.Activate(None, "float32", "float16", 4),
@@ -32,6 +34,7 @@ SCALAR = [
     specs.SortPass("int64"),
     specs.RunningMaximum("int32"),
     specs.Search(),
+    specs.DropRepeats(),
 ]
 
 
