@@ -1,8 +1,9 @@
 """How a function becomes one of PyTorch's operators. What the modes need is settled here, once for all."""
 
 import functools
+import inspect
 from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, cast
 
 import torch
@@ -72,12 +73,7 @@ class Operator:
         try:
             return (self._with_host_data if on_host else self._usual)(*arguments)
         except (TypeError, NotImplementedError) as error:
-            for name, tensor in self._tensors(arguments):
-                if has_own_dispatch(tensor):
-                    raise UnsupportedError(
-                        f"{name} is a {type(tensor).__name__}, which has no rule for {self._usual}; pass an "
-                        "ordinary dense tensor"
-                    ) from error
+            _blame_subclass(self._tensors(arguments), self._usual, error)
             raise
 
     def _tensors(self, arguments: tuple[Any, ...]) -> Iterator[tuple[str, Tensor]]:
@@ -132,6 +128,31 @@ class Operator:
         self.eager.save, self.eager.differentiate = save, gradients_of
         for definition in self._definitions:
             definition.register_autograd(backward, setup_context=setup)
+
+
+class InPlaceOperator:
+    """An operator that updates its first argument and returns nothing. No tensor may need a gradient."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        name, self._names = function.__name__.lstrip("_"), list(inspect.signature(function).parameters)
+        self._definition = torch.library.custom_op(f"planner::{name}", function, mutates_args=self._names[:1])
+        self._usual = getattr(torch.ops.planner, name).default
+
+    def __call__(self, *arguments: Any) -> None:
+        try:
+            self._usual(*arguments)
+        except (TypeError, NotImplementedError) as error:
+            _blame_subclass(zip(self._names, arguments, strict=True), self._usual, error)
+            raise
+
+
+def _blame_subclass(arguments: Iterable[tuple[str, Any]], operator: Any, error: Exception) -> None:
+    for name, value in arguments:
+        if isinstance(value, Tensor) and has_own_dispatch(value):
+            raise UnsupportedError(
+                f"{name} is a {type(value).__name__}, which has no rule for {operator}; pass an "
+                "ordinary dense tensor"
+            ) from error
 
 
 def replayed_operator(function: Callable[..., Any]) -> Operator:

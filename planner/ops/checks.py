@@ -7,6 +7,7 @@ from typing import Any, Final
 import numpy as np
 
 from dsl_kernels.formula import ACTIVATION_NAMES, gate_of, in_words, is_traced
+from dsl_kernels.rows.specs import accumulator
 from planner.arrays.modes import agree, surely, symbolic_kind
 from planner.arrays.operations import dtype_of
 from planner.model.errors import InvalidProblemError, UnsupportedError
@@ -105,6 +106,30 @@ def check_bags(
     if include_last_offset and surely(offsets.shape[0] == 0):
         raise InvalidProblemError("offsets is empty; with include_last_offset it needs at least one entry")
     return offsets.shape[0] - (1 if include_last_offset else 0)
+
+
+def expect_maximum(what: str, mode: Any) -> None:
+    if not isinstance(mode, str) or mode != "max":
+        raise InvalidProblemError(f'{what} needs mode="max", but mode is {mode!r}')
+
+
+def check_lookup_gradient(grad: Any, weight: Any, indices: Any, c: Any) -> None:
+    expect("grad", grad, (dtype_of(weight),), (*indices.shape, weight.shape[1]))
+    _check_addend(c, weight)
+
+
+def check_bag_gradient(grad: Any, weight: Any, bags: int, mode: str, rows: Any, c: Any) -> None:
+    expect("grad", grad, (dtype_of(weight),), (bags, weight.shape[1]))
+    if rows is not None:
+        expect_maximum("rows", mode)
+        expect("rows", rows, ("int32",), grad.shape)
+    _check_addend(c, weight)
+
+
+def _check_addend(c: Any, weight: Any) -> None:
+    if c is not None:
+        own, wide = dtype_of(weight), accumulator(dtype_of(weight))
+        expect("c", c, (own,) if own == wide else (own, wide), weight.shape)
 
 
 def check_experts(

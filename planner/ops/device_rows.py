@@ -1,6 +1,7 @@
 """The row primitives on a GPU. Nothing here waits for the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from math import gcd
@@ -107,12 +108,19 @@ class DeviceRows(Rows):
                 return None
             return self.library.to_numpy(array)
 
-    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+    def _result(
+        self, shape: tuple[int, int], dtype: str, table: Description, out: Array
+    ) -> tuple[Array, int]:
+        """`out` or a new array, and the strip in which rows can move there from `table`."""
+        if out is None:
+            return self.empty(shape, dtype), widest_strip(shape[1], table)
+        return out, widest_strip(shape[1], table, self.library.describe(out))
+
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING, out: Array = None) -> Array:
         table, entries = self.library.describe(source), indices.shape[0]
         rows, width = table.shape
-        out = self.empty((entries, width), table.dtype)
+        out, strip = self._result((entries, width), table.dtype, table, out)
         if entries and width:
-            strip = widest_strip(width, table)
             named = self._indices(indices, rows, skip)
             self.launch(
                 specs.Gather(ITEMSIZE[table.dtype], strip, dtype_of(indices)),
@@ -131,17 +139,35 @@ class DeviceRows(Rows):
         weights: Array = None,
         won: tuple[Array, Array] | None = None,
         uneven: bool = False,
+        out: Array = None,
     ) -> Array:
         table = self.library.describe(source)
+        width, dtype = table.shape[1], "int32" if mode == "argmax" else table.dtype
+        out, strip = self._result((segments.number, width), dtype, table, out)
+        if segments.number and width:
+            chunked = uneven and segments.boundaries is not None
+            with self._reduction(table, strip, mode, indices, skip, weights, won, chunked) as (spec, reading):
+                self.launch(spec, self._over_segments(reading, segments, out))
+        return out
+
+    @contextmanager
+    def _reduction(
+        self,
+        table: Description,
+        strip: int,
+        mode: str,
+        indices: Array,
+        skip: int,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+        chunked: bool = False,
+    ) -> Iterator[tuple[specs.Reduce, specs.ReduceArguments]]:
+        """A reduction that has no segments and no result yet. Its scratch lasts as long as the block."""
         rows, width = table.shape
-        out = self.empty((segments.number, width), "int32" if mode == "argmax" else table.dtype)
-        if not (segments.number and width):
-            return out
-        entries, strip = rows if indices is None else indices.shape[0], widest_strip(width, table)
+        entries = rows if indices is None else indices.shape[0]
         index_dtype, weight_dtype = (
             None if array is None else dtype_of(array) for array in (indices, weights)
         )
-        chunked = uneven and segments.boundaries is not None
         spec = specs.Reduce(table.dtype, strip, "won" if won else mode, index_dtype, weight_dtype, chunked)
         chunk_sums = (
             self.empty((entries // specs.CHUNK, width), accumulator(table.dtype)) if chunked else None
@@ -151,17 +177,65 @@ class DeviceRows(Rows):
             source=_matrix(table),
             indices=self._indices(indices, rows, skip),
             weights=self.address(weights),
-            boundaries=self.address(segments.boundaries),
-            length=segments.length,
+            boundaries=0,
+            length=0,
             winners=self.address(winners),
             labels=self.address(labels),
             chunk_sums=self.address(chunk_sums),
-            out=self.address(out),
+            out=0,
             entries=entries,
-            segments=segments.number,
+            segments=0,
             strips=width // strip,
         )
-        self.launch(spec, arguments)
+        yield spec, arguments
+
+    def _over_segments(
+        self, reading: specs.ReduceArguments, segments: Segments, out: Array
+    ) -> specs.ReduceArguments:
+        return reading._replace(
+            boundaries=self.address(segments.boundaries),
+            length=segments.length,
+            segments=segments.number,
+            out=self.address(out),
+        )
+
+    def maxima(
+        self, source: Array, segments: Segments, indices: Array, skip: int, out: Array = None
+    ) -> tuple[Array, Array]:
+        table = self.library.describe(source)
+        shape = segments.number, table.shape[1]
+        (out, strip), winners = self._result(shape, table.dtype, table, out), self.empty(shape, "int32")
+        if all(shape):
+            with self._reduction(table, strip, "max_and_rows", indices, skip) as (spec, reading):
+                arguments = self._over_segments(reading, segments, out)
+                self.launch(spec, arguments._replace(winners=self.address(winners)))
+        return out, winners
+
+    def add_by_key(
+        self,
+        target: Array,
+        keys: Array,
+        source: Array,
+        *,
+        indices: Array,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+    ) -> None:
+        table, total = self.library.describe(source), self.library.describe(target)
+        if not (keys.shape[0] and all(total.shape)):
+            return
+        strip = widest_strip(table.shape[1], table, total)
+        named = Indices(self.address(keys), total.shape[0], NO_PADDING)
+        with self._reduction(table, strip, "sum", indices, NO_PADDING, weights, won, True) as (spec, reading):
+            self.launch(
+                specs.AddByKey(spec, total.dtype), specs.AddByKeyArguments(reading, named, _matrix(total))
+            )
+
+    def drop_repeats(self, keys: Array, values: Array) -> Array:
+        out = self.empty(values.shape, "int32")
+        if entries := values.shape[0]:
+            addresses = self.address(keys), self.address(values), self.address(out)
+            self.launch(specs.DropRepeats(), specs.DropRepeatsArguments(*addresses, entries))
         return out
 
     def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
@@ -206,17 +280,41 @@ class DeviceRows(Rows):
         return out
 
     def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
+        boundaries = self.empty((limit + 1,), "int32")
+        quotients, ranks = (self.empty(keys.shape, "int32") if divisor else None for _ in range(2))
+        order, keys = self._sort_passes(keys, limit, skip, boundaries, quotients, ranks, divisor or 1)
+        if keys is not None:
+            self._search(keys, boundaries, shift=0)
+        return Sorted(order, boundaries, quotients, ranks)
+
+    def sort_keys(self, keys: Array, limit: int, skip: int) -> tuple[Array, Array]:
+        return self._sort_passes(keys, limit, skip)
+
+    def segments_of(self, keys: Array, limit: int) -> Segments:
+        boundaries = self.empty((limit + 1,), "int32")
+        self._search(keys, boundaries, shift=0)
+        return Segments(limit, boundaries)
+
+    def _sort_passes(
+        self,
+        keys: Array,
+        limit: int,
+        skip: int,
+        boundaries: Array = None,
+        quotients: Array = None,
+        ranks: Array = None,
+        divisor: int = 1,
+    ) -> tuple[Array, Array]:
+        """The order and the sorted keys. A single pass fills `boundaries`, if given, and keeps no keys."""
         entries = keys.shape[0]
         span = _span(entries, specs.SORT_TILE)
         counts = self.empty((entries // span + 1, specs.DIGITS), "int32")
-        boundaries = self.empty((limit + 1,), "int32")
-        quotients, ranks = (self.empty((entries,), "int32") if divisor else None for _ in range(2))
         shifts = range(0, max(limit.bit_length(), 1), specs.DIGIT_BITS)
-        single = len(shifts) == 1
+        fills_boundaries = boundaries is not None and len(shifts) == 1
         order = None
         for shift in shifts:
             origins, order = order, self.empty((entries,), "int32")
-            sorted_keys = None if single else self.empty((entries,), "int32")
+            sorted_keys = None if fills_boundaries else self.empty((entries,), "int32")
             last = shift == shifts[-1]
             arguments = specs.SortArguments(
                 # Later passes see `limit` for each key that names no row.
@@ -227,17 +325,15 @@ class DeviceRows(Rows):
                 order=self.address(order),
                 quotients=self.address(quotients) if last else 0,
                 ranks=self.address(ranks) if last else 0,
-                boundaries=self.address(boundaries) if single else 0,
+                boundaries=self.address(boundaries) if fills_boundaries else 0,
                 entries=entries,
                 span=span,
                 shift=shift,
-                divisor=divisor or 1,
+                divisor=divisor,
             )
             self.launch(specs.SortPass(dtype_of(keys)), arguments)
             keys = sorted_keys
-        if not single:
-            self._search(keys, boundaries, shift=0)
-        return Sorted(order, boundaries, quotients, ranks)
+        return order, keys
 
     def _search(self, values: Array, out: Array, shift: int, step: int = 0) -> None:
         length = 0 if values is None else values.shape[0]

@@ -75,10 +75,9 @@ class DryRows(DeviceRows):
     def add_to(self, total: Array, part: Array) -> None:
         """The array library does this."""
 
-    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
-        self.seconds += gathering.pass_seconds(
-            _bytes(out := super().gather(source, indices, skip)), self.facts
-        )
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING, out: Array = None) -> Array:
+        out = super().gather(source, indices, skip, out)
+        self.seconds += gathering.pass_seconds(_bytes(out), self.facts)
         return out
 
     def activate(self, z: Array, *options: Any) -> Array:

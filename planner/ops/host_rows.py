@@ -46,10 +46,12 @@ class HostRows(Rows):
             self.read(out)[...] = values
         return out
 
-    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING, out: Array = None) -> Array:
         table, rows = self.read(source), self.read(indices)
-        out = self.filled((len(rows), table.shape[1]), dtype_of(source), 0)
+        if out is None:
+            out = self.empty((len(rows), table.shape[1]), dtype_of(source))
         target = self.read(out)
+        target[...] = 0
         for run in runs(*target.shape):
             taken = _names_row(rows[run], len(table), skip)
             target[run][taken] = table[rows[run][taken]]
@@ -67,9 +69,12 @@ class HostRows(Rows):
         weights: Array = None,
         won: tuple[Array, Array] | None = None,
         uneven: bool = False,
+        out: Array = None,
     ) -> Array:
         table, wide = self.read(source), accumulator(dtype_of(source))
-        out = self.empty((segments.number, table.shape[1]), "int32" if mode == "argmax" else dtype_of(source))
+        if out is None:
+            dtype = "int32" if mode == "argmax" else dtype_of(source)
+            out = self.empty((segments.number, table.shape[1]), dtype)
         target, edges = self.read(out), self._edges(segments)
         target[...] = -1 if mode == "argmax" else 0
         for first, stop in _segment_runs(edges, table.shape[1]):
@@ -93,6 +98,46 @@ class HostRows(Rows):
                     firsts = _first_maxima(values, starts, counts)
                     reduced = entries[firsts] if mode == "argmax" else np.take_along_axis(values, firsts, 0)
                 target[first + filled, columns] = reduced
+        return out
+
+    def maxima(
+        self, source: Array, segments: Segments, indices: Array, skip: int, out: Array = None
+    ) -> tuple[Array, Array]:
+        winners = self.reduce(source, segments, "argmax", indices=indices, skip=skip)
+        if out is None:
+            out = self.empty(winners.shape, dtype_of(source))
+        table, target, marks = self.read(source), self.read(out), self.read(winners)
+        target[...] = 0
+        for run in runs(*marks.shape):
+            won = np.nonzero(marks[run] >= 0)
+            marks[run][won] = self.read(indices)[marks[run][won]]
+            target[run][won] = table[marks[run][won], won[1]]
+        return out, winners
+
+    @np.errstate(all="ignore")
+    def add_by_key(
+        self,
+        target: Array,
+        keys: Array,
+        source: Array,
+        *,
+        indices: Array,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+    ) -> None:
+        table, ordered, wide = self.read(target), self.read(keys), accumulator(dtype_of(source))
+        named = np.unique(ordered[ordered < len(table)])
+        edges = np.searchsorted(ordered, np.append(named, len(table)))
+        for run in runs(len(named), table.shape[1]):
+            rows = named[run]
+            segments = Segments(len(rows), self._result(edges[run.start :][: len(rows) + 1], "int32"))
+            sums = self.empty((len(rows), table.shape[1]), wide)
+            self.reduce(source, segments, indices=indices, weights=weights, won=won, out=sums)
+            table[rows] = table[rows].astype(wide) + self.read(sums)
+
+    def drop_repeats(self, keys: Array, values: Array) -> Array:
+        out = self.copy(values)
+        self.read(out)[1:][(np.diff(self.read(keys)) == 0) & (np.diff(self.read(values)) == 0)] = -1
         return out
 
     def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
@@ -132,6 +177,15 @@ class HostRows(Rows):
         if divisor is not None:
             results += [order // divisor, np.where(kept, np.argsort(order), -1)]
         return Sorted(*(self._result(result, "int32") for result in results))
+
+    def sort_keys(self, keys: Array, limit: int, skip: int) -> tuple[Array, Array]:
+        values = self.read(keys)
+        values = np.where(_names_row(values, limit, skip), values, limit)
+        order = np.argsort(values, kind="stable")
+        return self._result(order, "int32"), self._result(values[order], "int32")
+
+    def segments_of(self, keys: Array, limit: int) -> Segments:
+        return Segments(limit, self._result(np.searchsorted(self.read(keys), np.arange(limit + 1)), "int32"))
 
     def boundaries(self, offsets: Array, entries: int, closed: bool, of_bags: bool = False) -> Array:
         given = self.read(offsets) if closed else np.append(self.read(offsets), entries)

@@ -45,7 +45,8 @@ class Sorted(NamedTuple):
 class Rows(ABC):
     """Matrices may have any strides; 1-D arrays must be contiguous. Results are new and row-major.
 
-    An index that is out of range or equals `skip` names no row.
+    An index that is out of range or equals `skip` names no row. An `out` takes the place of the new result;
+    it is contiguous, and shares no memory with what is read.
     """
 
     batch_invariant = False
@@ -64,7 +65,7 @@ class Rows(ABC):
         return twin
 
     @abstractmethod
-    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING) -> Array:
+    def gather(self, source: Array, indices: Array, skip: int = NO_PADDING, out: Array = None) -> Array:
         """source[indices], with zeros where no row is named."""
 
     @abstractmethod
@@ -79,6 +80,7 @@ class Rows(ABC):
         weights: Array = None,
         won: tuple[Array, Array] | None = None,
         uneven: bool = False,
+        out: Array = None,
     ) -> Array:
         """The "sum", "mean" or "max" of weights[j] * source[indices[j]] over each segment's entries j.
 
@@ -86,6 +88,32 @@ class Rows(ABC):
         `won=(winners, labels)`, a sum takes only the elements where winners[indices[j]] equals labels[j].
         `uneven` says that a few segments of a sum may be very long.
         """
+
+    @abstractmethod
+    def maxima(
+        self, source: Array, segments: Segments, indices: Array, skip: int, out: Array = None
+    ) -> tuple[Array, Array]:
+        """The "max" of `reduce`, and the int32 row of `source` that each element comes from, or -1."""
+
+    @abstractmethod
+    def add_by_key(
+        self,
+        target: Array,
+        keys: Array,
+        source: Array,
+        *,
+        indices: Array,
+        weights: Array = None,
+        won: tuple[Array, Array] | None = None,
+    ) -> None:
+        """Add to target[k] the sum that `reduce` makes of the entries whose key is k, and round once.
+
+        The keys come from `sort_keys`. No other row is read or written, and none costs time or memory.
+        """
+
+    @abstractmethod
+    def drop_repeats(self, keys: Array, values: Array) -> Array:
+        """The int32 values, with -1 for each entry whose key and value are those of the entry before it."""
 
     @abstractmethod
     def shares(self, segments: Segments, indices: Array, limit: int, skip: int, dtype: str) -> Array:
@@ -106,6 +134,14 @@ class Rows(ABC):
     @abstractmethod
     def sort(self, keys: Array, limit: int, skip: int = NO_PADDING, divisor: int | None = None) -> Sorted:
         """Sort keys that lie in 0..limit-1. A `divisor` asks for the quotients and ranks too."""
+
+    @abstractmethod
+    def sort_keys(self, keys: Array, limit: int, skip: int) -> tuple[Array, Array]:
+        """The order of `sort`, and the int32 keys in that order, with `limit` for those that name no row."""
+
+    @abstractmethod
+    def segments_of(self, keys: Array, limit: int) -> Segments:
+        """A segment for each of 0..limit-1, given the keys from `sort_keys`."""
 
     @abstractmethod
     def boundaries(self, offsets: Array, entries: int, closed: bool, of_bags: bool = False) -> Array:
@@ -171,12 +207,15 @@ class Rows(ABC):
             out[...] = values
         return out
 
+    def copy(self, array: Array) -> Array:
+        return self.filled(array.shape, dtype_of(array), array)
+
     def cast(self, array: Array, dtype: str) -> Array:
         return array if dtype_of(array) == dtype else self.filled(array.shape, dtype, array)
 
     def contiguous(self, array: Array) -> Array:
         is_contiguous = array.is_contiguous() if is_tensor(array) else array.flags.c_contiguous
-        return array if is_contiguous else self.filled(array.shape, dtype_of(array), array)
+        return array if is_contiguous else self.copy(array)
 
     def flat(self, array: Array) -> Array:
         array = self.contiguous(array)

@@ -94,6 +94,20 @@ def _bags(weight, indices, starts, scales):
     return functional.embedding_bag(indices, weight, starts, mode="sum", per_sample_weights=scales)
 
 
+def _maxima(weight, indices, starts):
+    return functional.embedding_bag(indices, weight, starts, mode="max")
+
+
+def _added_in_place(grad, weight, indices):
+    total = torch.zeros_like(weight)
+    return planner.embedding_backward(grad, weight, indices, c=total, out=total)
+
+
+def _added_for_winners(grad, weight, *bags):
+    rows = planner.embedding_bag(weight, *bags, mode="max", return_rows=True)[1]
+    return planner.embedding_bag_backward(grad, weight, *bags, mode="max", rows=rows, c=weight)
+
+
 def _table_gradient(forward):
     def reference(grad, weight, *others):
         return torch.func.vjp(lambda weight: forward(weight, *others), weight)[1](grad)[0]
@@ -222,6 +236,24 @@ CASES = {
         lambda *tensors: planner.embedding_bag_backward(*tensors[:4], per_sample_weights=tensors[4])[0],
         _table_gradient(_bags),
         ((4, 5), TABLE, "indices", "starts", ("T",)),
+        **_NO_GRADIENT,
+    ),
+    "embedding_bag with rows": Case(
+        lambda *tensors: planner.embedding_bag(*tensors, mode="max", return_rows=True)[0],
+        _maxima,
+        (TABLE, "indices", "starts"),
+        casts=False,
+    ),
+    "a table's gradient in place": Case(
+        _added_in_place,
+        _table_gradient(lambda w, at: w[at]),
+        (A, TABLE, "indices"),
+        **_NO_GRADIENT,
+    ),
+    "a table's gradient from rows": Case(
+        _added_for_winners,
+        lambda grad, weight, *bags: weight + _table_gradient(_maxima)(grad, weight, *bags),
+        ((4, 5), TABLE, "indices", "starts"),
         **_NO_GRADIENT,
     ),
     **{

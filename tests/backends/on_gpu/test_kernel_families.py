@@ -5,6 +5,7 @@ import pytest
 
 import planner
 from planner.ops.adoption import rows_of
+from tests.contracts.embedding_outputs import integers, verify_added, verify_winners
 from tests.contracts.embeddings import draw, verify_bags, verify_lookup
 from tests.contracts.grouped import RAGGED_FORMS, int32, listed, ragged
 from tests.support.arrays import COLUMNS, Layout, Unguarded, put
@@ -118,6 +119,14 @@ def test_embeddings(library):
     offsets, edges = np.array([-5, 9, 4, 650, 9000]), [0, 9, 9, 650, 700, 700]
     verify_bags(library, weight, indices, offsets, edges=edges, mode="max")
     verify_bags(library, weight, indices, offsets, edges=edges, weights=Values(2).small_integers(700))
+
+
+def test_embedding_gradients_added_in_place(library):
+    """The last row's run ends the sorted entries, and is long enough to be summed in chunks."""
+    indices = draw(600, 700, "int32")
+    indices[100:500] = 599
+    verify_added(library, indices, 600, 20)
+    verify_winners(library, integers((20, 20)), draw(20, 150, "int32"))
 
 
 def test_moe(library):
