@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,7 @@ from planner.bench.workloads import layers, models, table
 from planner.tuning.judging import roughly
 
 TABLE_ROWS, TABLE_WIDTH, BAGS, BAG_LENGTH = 4_000_000, 128, 65536, 32
+ADDED_ROWS = 65536  # of a gradient that is added to a table
 MIB = 2**20
 
 
@@ -205,12 +207,46 @@ def _embedding_case(function: str, dtype: str) -> Case:
     return Case(f"{function}, {dtype}", build, 0.0, moved, dtype, groups=("embeddings",))
 
 
+def _added_gradient_case(dtype: str) -> Case:
+    """The same call on a tenth of the rows is a peer: a ratio near 1 shows that the table costs no time."""
+
+    def build(toolkit: Toolkit) -> Trial:
+        grad = toolkit.random((ADDED_ROWS, TABLE_WIDTH), dtype)
+
+        def ours(total: Any, indices: Any) -> None:
+            planner.embedding_backward(grad, total, indices, c=total, out=total)
+
+        def contender(name: str, add: Callable[[Any, Any], Any], table_rows: int) -> Contender:
+            total = toolkit.random((table_rows, TABLE_WIDTH), dtype)
+            indices = toolkit.upload(np.random.default_rng(0).integers(table_rows, size=ADDED_ROWS))
+
+            def check() -> None:
+                named, places = indices.unique(return_inverse=True)
+                expected = total[named].float().index_add_(0, places, grad.float())
+                add(total, indices)
+                roughly(expected, 4 * ELEMENTS[dtype].roundoff).check(total[named])
+
+            return Contender(name, [functools.partial(add, total, indices)], check)
+
+        return Trial(
+            [
+                contender("ours", ours, TABLE_ROWS),
+                contender("ours, a tenth of the rows", ours, TABLE_ROWS // 10),
+                contender("torch index_add_", lambda total, at: total.index_add_(0, at, grad), TABLE_ROWS),
+            ]
+        )
+
+    moved = ADDED_ROWS * (3 * TABLE_WIDTH * ITEMSIZE[dtype] + 8)
+    return Case(f"embedding gradient in place, {dtype}", build, 0.0, moved, dtype, groups=("embeddings",))
+
+
 def _cases(settings: Settings) -> list[Case]:
     narrow = Model("narrow experts", **table()["moe"]["narrow"])
     chosen = list(layers(replace(settings, models=settings.models or (*models(), narrow)), "train"))
     experts = [_experts_case(*layer, training, settings) for training in (False, True) for layer in chosen]
-    functions = ("embedding_bag", "embedding")
-    return experts + [_embedding_case(name, dtype) for name in functions for dtype in ("float32", "bfloat16")]
+    functions, dtypes = ("embedding_bag", "embedding"), ("float32", "bfloat16")
+    lookups = [_embedding_case(name, dtype) for name in functions for dtype in dtypes]
+    return [*experts, *lookups, *map(_added_gradient_case, dtypes)]
 
 
 LAYER = Suite("Whole layers: mixture of experts in bfloat16, and embeddings", _cases)

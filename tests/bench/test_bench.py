@@ -383,9 +383,11 @@ def test_a_rehearsal_runs_only_the_named_contender(paper, monkeypatch):
 def test_embeddings_pass_their_check(paper, monkeypatch):
     monkeypatch.setattr(layer, "TABLE_ROWS", 100)
     monkeypatch.setattr(layer, "BAGS", 8)
+    monkeypatch.setattr(layer, "ADDED_ROWS", 8)
     cases = [case for case in layer.LAYER.cases(Settings()) if "embedding" in case.name]
     results = running.run_cases(paper, cases, Settings(seconds=1e-3))
-    assert [list(result.ratios) for result in results] == [["torch"]] * 4
+    in_place = ["ours, a tenth of the rows", "torch index_add_"]
+    assert [sorted(result.ratios) for result in results] == [["torch"]] * 4 + [in_place] * 2
 
 
 @pytest.mark.parametrize(("factor", "failed"), [(1, []), (1.1, ["torch.compile"] * 2)])
