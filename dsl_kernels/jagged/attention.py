@@ -18,7 +18,7 @@ from dsl_kernels.epilogue.arithmetic import fma
 from dsl_kernels.jagged import fragments
 from dsl_kernels.jagged.control import update_when
 from dsl_kernels.jagged.fragments import Grid, column_offset, lane_position, mapped
-from dsl_kernels.jagged.specs import SHORT_RANGE, Tiles, score_type
+from dsl_kernels.jagged.specs import SHORT_RANGE, Tiles
 from dsl_kernels.jagged.work import (
     LOG2_E,
     Item,
@@ -45,7 +45,7 @@ class Attention:
     ) -> None:
         self.spec, self.arguments, self.item = spec, arguments, item
         self.row, self.length, self.group = row, length, group
-        self.dtype = score_type(spec.dtype)
+        self.dtype = spec.score_dtype
         self.kind = numbers.NUMBER[self.dtype]
         self.divisor = self.kind(arguments.divisor)
         self.scale = 1.0 / self.divisor

@@ -167,7 +167,8 @@ class Tiles:
 
     With `transposed`, blocks are read transposed, and the statistics and deltas are those of the inner rows.
     `masked` leaves out, after the softmax, the keys that come before their query. `deep` operands may have
-    more than `depth` columns, and are not pipelined. A `wide` result is of `score_type`.
+    more than `depth` columns, and are not pipelined. A `wide` result is of `score_dtype`.
+    With `tf32`, float32 factors are rounded to that type.
     """
 
     entry: ClassVar = "dsl_kernels.jagged.tiles:launch"
@@ -179,10 +180,15 @@ class Tiles:
     masked: bool = False
     bias: str | None = None
     wide: bool = False
+    tf32: bool = False
+
+    @property
+    def score_dtype(self) -> str:
+        return score_type(self.dtype, self.tf32)
 
     @property
     def out_dtype(self) -> str:
-        return score_type(self.dtype) if self.wide else self.dtype
+        return self.score_dtype if self.wide else self.dtype
 
 
 class TilesArguments(NamedTuple):
@@ -206,9 +212,9 @@ def arithmetic_type(out: str, *operands: str) -> str:
     return accumulator(out, *operands) if out in FLOATS else out
 
 
-def score_type(dtype: str) -> str:
+def score_type(dtype: str, tf32: bool = False) -> str:
     """As in every strict product here, float32 is multiplied and summed in float64."""
-    return "float32" if dtype in HALF else "float64"
+    return "float32" if dtype in HALF or tf32 else "float64"
 
 
 def tile_shape(mode: Mode, dtype: str, columns: int, biased: bool) -> TileShape:

@@ -16,7 +16,7 @@ from dsl_kernels.jagged import fragments
 from dsl_kernels.jagged.attention import Backward, Forward
 from dsl_kernels.jagged.control import fold, update_when, when
 from dsl_kernels.jagged.fragments import Grid
-from dsl_kernels.jagged.specs import Tiles, TilesArguments, score_type
+from dsl_kernels.jagged.specs import Tiles, TilesArguments
 from dsl_kernels.jagged.unaligned import WRITTEN_COLUMNS, BlockReader, RowWriter, staging_bytes
 from dsl_kernels.jagged.work import Item, Matrix, launch_items, matrix_of, take_item
 from dsl_kernels.portable.config import LINE_BYTES, configs
@@ -78,9 +78,9 @@ class _Walk:
     def __init__(self, spec: Tiles, arguments: Any, shared: Int32, item: Item, group: Int32) -> None:
         shape = self.shape = spec.shape
         self.spec, self.memory, self.shared, self.first = spec, _Memory(spec), shared, item.first
-        self.kind, self.terms = NUMBER[score_type(spec.dtype)], step_terms(ITEMSIZE[spec.dtype])
-        operand, epilogue = OperandSpec(spec.dtype, "k"), EpilogueSpec(score_type(spec.dtype), spec.dtype)
-        self.mma = GemmSpec(configs(spec.dtype)[0], operand, operand, operand, epilogue)
+        self.kind, self.terms = NUMBER[spec.score_dtype], step_terms(ITEMSIZE[spec.dtype])
+        operand, epilogue = OperandSpec(spec.dtype, "k"), EpilogueSpec(spec.score_dtype, spec.dtype)
+        self.mma = GemmSpec(configs(spec.dtype)[0], operand, operand, operand, epilogue, tf32=spec.tf32)
 
         def matrix(view: Any, dtype: str = spec.dtype) -> Matrix:
             return replace(matrix_of(view, dtype, item), column=Int64(ITEMSIZE[dtype]))

@@ -1,6 +1,7 @@
 """The public jagged functions: each checks its arguments and names its step.
 
 `max_seq_len=` cuts each sequence: later rows, and columns of its block, are not read and come out as zeros.
+`precision="tf32"` lets a product round its float32 factors, forwards and backwards.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from planner.ops.jagged.batch import count_sequences
 from planner.ops.jagged.checks import (
     FLOATS,
     NUMBERS,
+    allows_tf32,
     element_types,
     expect_array,
     expect_blocks,
@@ -71,28 +73,34 @@ def _total(total: int | None, out: Array, name: str, array: Array, offsets: Any,
 
 
 @replayed
-def jagged_dense_bmm(x: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None) -> Array:
+def jagged_dense_bmm(
+    x: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None, precision: str | None = None
+) -> Array:
     """The rows x_i @ y[i], for `x` (T, D) and `y` (B, D, N)."""
     x, y = _autocast(x, y)
     expect_array("x", x, FLOATS, ("T", "D"))
     expect_array("y", y, (dtype_of(x),), (count_sequences(offsets), x.shape[1], "N"))
+    allows_tf32(precision, x)
     if getattr(y, "requires_grad", False):  # NaN past the cut would reach that gradient
         x = _cut_rows("x", x, offsets, max_seq_len)
-    return _cut_rows("x", grouped_matmul(x, y, offsets), offsets, max_seq_len)
+    return _cut_rows("x", grouped_matmul(x, y, offsets, precision=precision), offsets, max_seq_len)
 
 
 @replayed
-def jagged_jagged_bmm(x: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None) -> Array:
+def jagged_jagged_bmm(
+    x: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None, precision: str | None = None
+) -> Array:
     """The matrices x_i.T @ y_i in the shape (B, D, N), for `x` (T, D) and `y` (T, N)."""
     x, y = _autocast(x, y)
     expect_array("x", x, FLOATS, ("T", "D"))
     expect_array("y", y, (dtype_of(x),), (x.shape[0], "N"))
     count_sequences(offsets)
+    allows_tf32(precision, x)
     if not needs_torch(x, y):
         x = arrays.adopt(x, "x", arrays.find_library(y))
         arrays.library_of(x, "x").describe(x, "x")  # a tensor without memory cannot even be transposed
     x, y = _cut_rows("x", x, offsets, max_seq_len), _cut_rows("y", y, offsets, max_seq_len)
-    return grouped_matmul(x.T, y, offsets)
+    return grouped_matmul(x.T, y, offsets, precision=precision)
 
 
 @replayed
@@ -102,6 +110,7 @@ def jagged_jagged_bmm_jagged_out(
     offsets: Any,
     *,
     max_seq_len: int | None = None,
+    precision: str | None = None,
     total: int | None = None,
     out: Array = None,
 ) -> Array:
@@ -109,19 +118,21 @@ def jagged_jagged_bmm_jagged_out(
     x, y = _autocast(x, y) if out is None else (x, y)
     expect_array("x", x, FLOATS, ("T", "D"))
     expect_array("y", y, (dtype_of(x),), x.shape)
+    tf32 = allows_tf32(precision, x)
     total = _total(total, out, "x", x, offsets, 0)
-    return _run("block_products", {"x": x, "y": y}, offsets, [total], out, max_seq_len)[0]
+    return _run("block_products", {"x": x, "y": y}, offsets, [total, tf32], out, max_seq_len)[0]
 
 
 @replayed
 def array_jagged_bmm_jagged_out(
-    blocks: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None
+    blocks: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None, precision: str | None = None
 ) -> Array:
     """The rows block_i @ y_i, for `y` (T, D)."""
     blocks, y = _autocast(blocks, y)
     expect_blocks(blocks, FLOATS)
     expect_array("y", y, (dtype_of(blocks),), ("T", "D"))
-    return _run("apply_blocks", {"blocks": blocks, "y": y}, offsets, [False], cut=max_seq_len)[0]
+    numbers = [False, allows_tf32(precision, y)]
+    return _run("apply_blocks", {"blocks": blocks, "y": y}, offsets, numbers, cut=max_seq_len)[0]
 
 
 @replayed
@@ -207,7 +218,15 @@ def jagged_self_substraction_jagged_out(
 
 @replayed
 def jagged_flash_attention_basic(
-    q: Array, k: Array, v: Array, offsets: Any, max_seq_len: int, use_mask: bool = False, *, cut: bool = False
+    q: Array,
+    k: Array,
+    v: Array,
+    offsets: Any,
+    max_seq_len: int,
+    use_mask: bool = False,
+    *,
+    cut: bool = False,
+    precision: str | None = None,
 ) -> Array:
     """The rows P_i @ v_i with P_i = softmax(q_i @ k_i.T) / max_seq_len, for `q`, `k` (T, D) and `v` (T, Dv).
 
@@ -217,14 +236,22 @@ def jagged_flash_attention_basic(
     expect_array("q", q, FLOATS, ("T", "D"))
     expect_array("k", k, (dtype_of(q),), q.shape)
     expect_array("v", v, (dtype_of(q),), (q.shape[0], "Dv"))
-    numbers = [expect_count("max_seq_len", max_seq_len, 1), expect_flag("use_mask", use_mask)]
+    divisor = expect_count("max_seq_len", max_seq_len, 1)
+    numbers = [divisor, expect_flag("use_mask", use_mask), allows_tf32(precision, q)]
     longest = max_seq_len if expect_flag("cut", cut) else None
     return _run("attend", {"q": q, "k": k, "v": v}, offsets, numbers, cut=longest)[0]
 
 
 @replayed
 def jagged_dense_flash_attention(
-    q: Array, k: Array, v: Array, attn_bias: Array, offsets: Any, *, max_seq_len: int | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    attn_bias: Array,
+    offsets: Any,
+    *,
+    max_seq_len: int | None = None,
+    precision: str | None = None,
 ) -> Array:
     """The matrices S_i.T @ v_i in the shape (B, N, Dv), with S_i the softmax down each column of the scores.
 
@@ -237,4 +264,4 @@ def jagged_dense_flash_attention(
     expect_array("v", v, (dtype_of(q),), (q.shape[0], "Dv"))
     expect_array("attn_bias", attn_bias, FLOATS, (k.shape[0], "L", k.shape[2]))
     given = {"q": q, "k": k, "v": v, "attn_bias": attn_bias}
-    return _run("attend", given, offsets, [1, False], cut=max_seq_len)[0]
+    return _run("attend", given, offsets, [1, False, allows_tf32(precision, q)], cut=max_seq_len)[0]

@@ -116,18 +116,18 @@ class _Backward:
         return self._run(step, arrays, *numbers)[0] if self.wanted[place] else None
 
     def block_products(self) -> list[Tensor | None]:
-        x, y = self.saved
+        (x, y), (_, tf32) = self.saved, self.numbers
         return [
-            self._if_wanted(0, "apply_blocks", [self.grad, y], False),
-            self._if_wanted(1, "apply_blocks", [self.grad, x], True),
+            self._if_wanted(0, "apply_blocks", [self.grad, y], False, tf32),
+            self._if_wanted(1, "apply_blocks", [self.grad, x], True, tf32),
         ]
 
     def apply_blocks(self) -> list[Tensor | None]:
-        (blocks, y), (transposed,) = self.saved, self.numbers
+        (blocks, y), (transposed, tf32) = self.saved, self.numbers
         factors = [y, self.grad] if transposed else [self.grad, y]
         return [
-            self._if_wanted(0, "block_products", factors, blocks.shape[0]),
-            self._if_wanted(1, "apply_blocks", [blocks, self.grad], not transposed),
+            self._if_wanted(0, "block_products", factors, blocks.shape[0], tf32),
+            self._if_wanted(1, "apply_blocks", [blocks, self.grad], not transposed, tf32),
         ]
 
     def softmax(self) -> list[Tensor]:

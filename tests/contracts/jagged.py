@@ -62,10 +62,11 @@ def with_cut(name, edges, cut):
     return whole._replace(reference=reference), inputs
 
 
-def assert_close(actual, expected, exact, slack=4, floor=0.0):
+def assert_close(actual, expected, exact, slack=4, floor=0.0, rounded_as=None):
     """Inexact results may be off by a few roundings of the element, and of the largest in its row.
 
     `floor` adds a share of the largest of all, for results in which whole rows cancel to nothing.
+    `rounded_as` is a narrower type than the result's, whose roundings count instead.
     """
     assert actual.shape == expected.shape
     if exact:
@@ -74,6 +75,7 @@ def assert_close(actual, expected, exact, slack=4, floor=0.0):
     sizes = np.abs(np.nan_to_num(expected))
     typical = sizes.max(axis=-1, keepdims=True, initial=0) if expected.ndim > 1 else sizes
     unit = max(roundoff(actual.dtype.name) * (4 if actual.itemsize > 2 else 1), 1e-13)
+    unit = roundoff(rounded_as) if rounded_as else unit
     bound = slack * unit * (sizes + typical + sizes.sum() / max(sizes.size, 1) + floor * sizes.max(initial=0))
     wrong = ~((np.abs(widen(actual) - expected) <= bound) | (np.isnan(widen(actual)) & np.isnan(expected)))
     assert not wrong.any(), (
@@ -81,7 +83,7 @@ def assert_close(actual, expected, exact, slack=4, floor=0.0):
     )
 
 
-def verify(library, function, edges, values, offsets=None, layout=ROWS):
+def verify(library, function, edges, values, offsets=None, layout=ROWS, rounded_as=None):
     """Checks the result and, on PyTorch, every gradient."""
     offsets = put(library, edges) if offsets is None else offsets
     arrays = [put(library, array, layout) for array in values]
@@ -89,7 +91,7 @@ def verify(library, function, edges, values, offsets=None, layout=ROWS):
     expected = function.reference(edges, *leaves)
     result = library.read(function.call(offsets, *arrays))
     assert result.dtype == values[0].dtype
-    assert_close(result, expected.detach().numpy(), function.exact)
+    assert_close(result, expected.detach().numpy(), function.exact, rounded_as=rounded_as)
     if not library.name.startswith("torch"):
         return
     grad = draw(expected.shape, values[0].dtype.name, function.exact, seed=9)
@@ -97,7 +99,7 @@ def verify(library, function, edges, values, offsets=None, layout=ROWS):
     gradients = torch.autograd.grad(function.call(offsets, *arrays), arrays, put(library, grad, layout))
     references = torch.autograd.grad(expected, leaves, torch.from_numpy(widen(grad)))
     for gradient, reference in zip(gradients, references, strict=True):
-        assert_close(library.read(gradient), reference.numpy(), function.exact, slack=8, floor=0.1)
+        assert_close(library.read(gradient), reference.numpy(), function.exact, 8, 0.1, rounded_as)
 
 
 def verify_float16(library, call, reference, values):
@@ -145,6 +147,15 @@ class JaggedContract(PoisonedMemory):
     @pytest.mark.parametrize("name", ["block_products", "masked_attention", "softmax", "add"])
     def test_float32(self, library, name):
         verify_named(library, name, "float32", (33, 0, 70, 1), d=12, n=5)
+
+    @pytest.mark.parametrize(
+        "name", [*ON_GROUPED_MATMUL, "block_products", "apply_blocks", "dense_attention"]
+    )
+    def test_tf32(self, library, name):
+        edges = edges_of((33, 0, 70, 1))
+        function = function_for(name, edges, d=70, n=66, precision="tf32")
+        # tf32 has float16's digits, and here the scores' factors are rounded too.
+        verify(library, function, edges, inputs_of(function, "float32"), rounded_as="float16")
 
     @pytest.mark.parametrize("name", ["block_products", "attention", "softmax", "multiply"])
     def test_float16_with_wide_rows(self, library, name):

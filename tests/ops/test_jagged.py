@@ -1,6 +1,7 @@
 """The jagged functions on the host, what they refuse, and their kernels' PTX."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,9 +10,11 @@ import torch
 from dsl_kernels import jit
 from dsl_kernels.jagged import specs
 from planner import InvalidProblemError, UnsupportedError, jagged
+from planner.ops.device_rows import DeviceRows
 from tests.contracts.jagged import JaggedContract, inputs_of, verify_named
 from tests.support.arrays import library_named
-from tests.support.jagged_functions import NAMES, edges_of, function_for
+from tests.support.jagged_functions import NAMES, TILED, edges_of, function_for
+from tests.support.pretended_tensors import pretended_tensors
 
 
 @pytest.fixture
@@ -119,6 +122,12 @@ READ_ONLY, OVERLAPPING = np.broadcast_to(BLOCKS, 13), np.lib.stride_tricks.as_st
             lambda: jagged.jagged_dense_elementwise_add(X.astype("i4"), OFFSETS, DENSE.astype("i8")),
             "give int32",
         ),
+        (lambda: jagged.jagged_dense_bmm(X, DENSE[:, :2], OFFSETS, precision=True), "precision is True"),
+        (lambda: jagged.jagged_jagged_bmm(X, X, OFFSETS, precision="fp8"), "give 'strict' or 'tf32'"),
+        (
+            lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, precision="tf32", out=BLOCKS),
+            "for float32 alone; leave it out with float64",
+        ),
         (lambda: jagged.jagged_flash_attention_basic(X, X, X, OFFSETS, 0), "max_seq_len is 0"),
         (lambda: jagged.jagged_dense_flash_attention(X, *[DENSE[:, :2]] * 3, OFFSETS), "v has shape"),
         (
@@ -198,3 +207,25 @@ def test_kernels_compile_for_ampere_with_wide_accesses_and_no_atomics(spec):
     ptx = jit.ptx(jit.Kernel(spec.entry, spec, "sm_80"))
     assert re.search(r"st\.global\.v[24]\.b|cp\.async\.cg", ptx)
     assert not re.search(r"\b(atom|red)\.", ptx)
+
+
+@pytest.mark.parametrize("precision", [None, "strict", "tf32"])
+@pytest.mark.parametrize("name", TILED)
+def test_precision_reaches_every_product_forwards_and_backwards(name, precision):
+    edges = edges_of((3, 0, 2))
+    function = function_for(name, edges, precision=precision)
+    arrays = [torch.from_numpy(values).requires_grad_() for values in inputs_of(function, "float32")]
+    with pretended_tensors(), mock.patch.object(DeviceRows, "launch") as launch:
+        out = function.call(torch.from_numpy(edges), *arrays)
+        torch.autograd.grad(out, arrays, torch.ones_like(out))
+    products = [call.args[0] for call in launch.call_args_list if isinstance(call.args[0], specs.Tiles)]
+    assert len(products) >= 3
+    assert all(spec.tf32 == (precision == "tf32") for spec in products)
+
+
+def test_tf32_rounds_its_factors_and_needs_no_float64():
+    pytest.importorskip("cutlass")
+    shape = specs.tile_shape("attend", "float32", 64, False)
+    spec = specs.Tiles("attend", "float32", shape, deep=True, tf32=True)
+    ptx = jit.ptx(jit.Kernel(spec.entry, spec, "sm_80"))
+    assert "cvt.rna.tf32.f32" in ptx and "f32.tf32.tf32.f32" in ptx and ".f64" not in ptx

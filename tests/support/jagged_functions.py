@@ -10,8 +10,6 @@ from planner import jagged
 
 # Lengths around the tiles' sizes, with odd areas so that blocks start at every alignment. The first three
 # rows and the last two belong to no sequence.
-# Lengths around the tiles' sizes, with odd areas so that blocks start at every alignment. The first three
-# rows and the last two belong to no sequence.
 LENGTHS = (0, 5, 131, 0, 1, 64, 2, 67, 3, 0)
 SPARE_ELEMENTS = 9
 
@@ -60,12 +58,13 @@ class Function(NamedTuple):
     scales: tuple = ()
 
 
-def functions(count, rows, area, longest, d, n, cut=None):
+def functions(count, rows, area, longest, d, n, cut=None, **keywords):
     """Every function, for `count` sequences in `rows` rows whose blocks lie in `area` elements.
 
     A `cut` goes to the calls that take one. The references know nothing of it: see `with_cut`.
+    `keywords` go to the products and attention.
     """
-    options, divisor = ({}, 7) if cut is None else ({"max_seq_len": cut}, cut)
+    options, divisor = (keywords, 7) if cut is None else ({"max_seq_len": cut, **keywords}, cut)
     x, y, blocks, short = (rows, d), (rows, n), (area,), max(longest - 4, 1)
 
     def pairs(edges, *arrays):
@@ -81,7 +80,7 @@ def functions(count, rows, area, longest, d, n, cut=None):
 
         def call(o, *qkv):
             return jagged.jagged_flash_attention_basic(
-                *qkv, o, divisor, masked, **({"cut": True} if cut else {})
+                *qkv, o, divisor, masked, **({"cut": True} if cut else {}), **keywords
             )
 
         return Function([x, x, y], call, reference, False, (2 * max(d, 1) ** -0.5,))
@@ -184,7 +183,7 @@ TILED = ["block_products", "apply_blocks", "attention", "masked_attention", "den
 ROW_WISE = [name for name in NAMES if name not in (*ON_GROUPED_MATMUL, *TILED)]
 
 
-def function_for(name, edges, d=72, n=40):
+def function_for(name, edges, d=72, n=40, **keywords):
     sides = np.diff(edges)
     area = int(sides @ sides) + SPARE_ELEMENTS
-    return functions(len(sides), int(edges[-1]) + 2, area, int(sides.max(initial=0)), d, n)[name]
+    return functions(len(sides), int(edges[-1]) + 2, area, int(sides.max(initial=0)), d, n, **keywords)[name]

@@ -46,6 +46,18 @@ def expect_cut(max_seq_len: Any) -> Any:
     return UNCUT if max_seq_len is None else expect_count("max_seq_len", max_seq_len, most=UNCUT)
 
 
+def allows_tf32(precision: Any, operand: Any) -> bool:
+    if precision is None:
+        return False
+    if not isinstance(precision, str) or precision not in ("strict", "tf32"):
+        raise InvalidProblemError(f"precision is {precision!r}; give 'strict' or 'tf32'")
+    if precision == "tf32" and dtype_of(operand) != "float32":
+        raise InvalidProblemError(
+            f"precision is 'tf32', which is for float32 alone; leave it out with {dtype_of(operand)}"
+        )
+    return precision == "tf32"
+
+
 def element_types(first: Any) -> tuple[str, ...]:
     """Those that an element-wise function's `y` may have. An integer result must be able to hold it."""
     dtype = dtype_of(first)

@@ -155,13 +155,13 @@ class DeviceSequences(Sequences):
         arguments = specs.TilesArguments(work, divisor=divisor, **views)
         self._launch(specs.Tiles(mode, dtype, shape, deep, wide=out.dtype != dtype, **options), arguments)
 
-    def block_products(self, out: Part, left: Part, right: Part) -> None:
+    def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:
         left, right = self._aligned(left), self._aligned(right)
-        self._tiles("scores", out, {"outer": left, "inner": right})
+        self._tiles("scores", out, {"outer": left, "inner": right}, tf32=tf32)
 
-    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool) -> None:
+    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
         values = self._aligned(values)
-        self._tiles("blocks", out, {"square": blocks, "values": values}, transposed=transposed)
+        self._tiles("blocks", out, {"square": blocks, "values": values}, transposed=transposed, tf32=tf32)
 
     def _pass(self, mode: Mode, out: Part, attention: Attention, transposed: bool, **parts: Part) -> None:
         """One walk over the scores: the queries are the outer rows, or if `transposed` the keys."""
@@ -170,7 +170,7 @@ class DeviceSequences(Sequences):
         if bias := attention.bias:
             parts["square"] = bias.transposed() if transposed else bias
         options = {"transposed": transposed, "masked": attention.masked, "bias": bias and bias.dtype}
-        self._tiles(mode, out, parts, attention.divisor, **options)
+        self._tiles(mode, out, parts, attention.divisor, tf32=attention.tf32, **options)
 
     def _with_aligned_operands(self, attention: Attention) -> Attention:
         queries, keys, values = map(self._aligned, attention[:3])

@@ -122,16 +122,16 @@ class HostSequences(Sequences):
                 _store(target[run], lines)
 
     @np.errstate(all="ignore")
-    def block_products(self, out: Part, left: Part, right: Part) -> None:
-        wide = score_type(out.dtype)
+    def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:
+        wide = score_type(out.dtype, tf32)
         for target, one, other in self._matrices(out, left, right):
             other = other.astype(wide)
             for run in _rows_against(len(one), other):
                 _store(target[run], one[run].astype(wide) @ other.T)
 
     @np.errstate(all="ignore")
-    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool) -> None:
-        wide = score_type(out.dtype)
+    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
+        wide = score_type(out.dtype, tf32)
         for target, block, rows in self._matrices(out, blocks, values):
             block, rows = block.T if transposed else block, rows.astype(wide)
             for run in _rows_against(len(block), rows):

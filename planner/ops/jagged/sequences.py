@@ -43,6 +43,7 @@ class Attention(NamedTuple):
     statistics: Part  # for each query, a score near its largest, and 1 over the sum of exp(scores - that)
     divisor: int
     masked: bool
+    tf32: bool
 
 
 class Gradients(NamedTuple):
@@ -114,11 +115,11 @@ class Sequences(ABC):
         """
 
     @abstractmethod
-    def block_products(self, out: Part, left: Part, right: Part) -> None:
-        """The blocks left @ right.T."""
+    def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:
+        """The blocks left @ right.T. `tf32` allows float32 factors to be rounded to that type."""
 
     @abstractmethod
-    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool) -> None:
+    def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
         """The rows blocks @ values, or blocks.T @ values."""
 
     @abstractmethod

@@ -52,16 +52,16 @@ def _count(offsets: Array) -> int:
     return offsets.shape[0] - 1
 
 
-@_step(lambda offsets, x, y, total: [_like(x, total)])
-def block_products(batch: Batch, out: Array, x: Array, y: Array, total: int) -> None:
+@_step(lambda offsets, x, y, total, tf32: [_like(x, total)])
+def block_products(batch: Batch, out: Array, x: Array, y: Array, total: int, tf32: bool) -> None:
     each = batch.over(x.shape[0], ("the result", total))
-    each.block_products(each.blocks(out), each.rows(x), each.rows(y))
+    each.block_products(each.blocks(out), each.rows(x), each.rows(y), bool(tf32))
 
 
-@_step(lambda offsets, blocks, y, transposed: [_like(y)])
-def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool) -> None:
+@_step(lambda offsets, blocks, y, transposed, tf32: [_like(y)])
+def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool, tf32: bool) -> None:
     each = batch.over(y.shape[0], ("blocks", blocks.shape[0]))
-    each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed))
+    each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed), bool(tf32))
 
 
 def _over(
@@ -178,37 +178,34 @@ def difference_sums(batch: Batch, as_minuend: Array, as_subtrahend: Array, grad:
 
 
 def _attention(
-    batch: Batch, q: Array, k: Array, v: Array, bias: Array, statistics: Array, divisor: int, masked: bool
+    batch: Batch, q: Array, k: Array, v: Array, bias: Array, statistics: Array, numbers: Sequence[Any]
 ) -> tuple[Sequences, Callable[[Array], Part], Attention]:
     """Where `k` is dense, its columns are the queries and the rows of `q` the keys. Else `bias` is unused."""
+    options = numbers[0], bool(numbers[1]), bool(numbers[2])  # divisor, masked, tf32
     if k.ndim == 2:
         each = batch.over(q.shape[0])
         parts = (each.rows(q), each.rows(k), each.rows(v), None, each.rows(statistics))
-        return each, each.rows, Attention(*parts, divisor, bool(masked))
+        return each, each.rows, Attention(*parts, *options)
     each = batch.over(q.shape[0], room=("attn_bias", bias.shape[1]))
     queries, turned = each.dense(k).transposed(), each.dense(bias).transposed()
-    dense = Attention(
-        queries, each.rows(q), each.rows(v), turned, each.dense(statistics), divisor, bool(masked)
-    )
+    dense = Attention(queries, each.rows(q), each.rows(v), turned, each.dense(statistics), *options)
     return each, each.dense, dense
 
 
 def _attended(offsets: Array, q: Array, k: Array, v: Array, *others: Any) -> list[Result]:
     queries = (q.shape[0],) if k.ndim == 2 else (k.shape[0], k.shape[2])
-    return [_like(v, *queries, v.shape[1]), ((*queries, 2), score_type(read_as(v)))]
+    return [_like(v, *queries, v.shape[1]), ((*queries, 2), score_type(read_as(v), bool(others[-1])))]
 
 
 @_step(_attended)
 def attend(batch: Batch, out: Array, statistics: Array, q: Array, k: Array, v: Array, *others: Any) -> None:
-    *bias, divisor, masked = others
-    each, of_queries, attention = _attention(
-        batch, q, k, v, bias[0] if bias else None, statistics, divisor, masked
-    )
+    bias, options = others[:-3], others[-3:]
+    each, of_queries, attention = _attention(batch, q, k, v, bias[0] if bias else None, statistics, options)
     each.attend(of_queries(out), attention)
 
 
 def _attention_gradients(offsets: Array, *arguments: Any) -> list[Result]:
-    q, k, *others = arguments[3:-2]
+    q, k, *others = arguments[3:-3]
     turned = k.shape if k.ndim == 2 else (k.shape[0], k.shape[2], k.shape[1])
     return [_like(q), _like(k, *turned), *map(_like, others)]
 
@@ -216,12 +213,10 @@ def _attention_gradients(offsets: Array, *arguments: Any) -> list[Result]:
 @_step(_attention_gradients)
 def attend_backward(batch: Batch, *arguments: Any) -> None:
     """Takes (grad, out, statistics, q, k, v[, bias]). The gradient of a dense `k` comes transposed."""
-    *arrays, divisor, masked = arguments
+    arrays, options = arguments[:-3], arguments[-3:]
     inputs = (len(arrays) - 3) // 2
     gradients, (grad, out, statistics, q, k, v, *bias) = arrays[:inputs], arrays[inputs:]
-    each, of_queries, attention = _attention(
-        batch, q, k, v, bias[0] if bias else None, statistics, divisor, masked
-    )
+    each, of_queries, attention = _attention(batch, q, k, v, bias[0] if bias else None, statistics, options)
     rows, queries = batch.rows, prod(out.shape[:-1])
     if dtype_of(out) == SHORT_RANGE:  # It may have underflowed, and the deltas multiply it by the gradient.
         out, spare = (rows.empty(array.shape, dtype_of(statistics)) for array in (out, statistics))

@@ -101,6 +101,15 @@ def test_replay_follows_new_offsets(library_name, name):
     assert_close(library.read(result), expected.numpy(), function.exact)
 
 
+def test_tf32_rounds_to_nearest_and_only_when_asked(library):
+    factors = 1 + np.array([[2**-12], [3 * 2**-12]], np.float32)
+    x, ones, offsets = (put(library, a) for a in (factors, np.ones_like(factors), np.array([0, 1, 2])))
+    strict, rounded = (
+        jagged.jagged_jagged_bmm_jagged_out(x, ones, offsets, precision=each) for each in (None, "tf32")
+    )
+    assert (strict.tolist(), rounded.tolist()) == (factors.ravel().tolist(), [1, 1 + 2**-10])
+
+
 def test_a_capture_cannot_read_a_size_back():
     cupy = library_named("cupy")
     a, offsets = put(cupy, np.ones(4)), put(cupy, np.array([0, 4]))
