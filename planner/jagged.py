@@ -1,9 +1,9 @@
 """Operations on a batch of variable-length sequences, under FBGEMM's names.
 
 A batch is one array of rows and B + 1 `offsets`, which always count rows. Sequence i has the n_i rows x_i.
-"Blocks" are the n_i x n_i matrices, row-major, one after another in a flat array. What no sequence owns is
-zero in every result. Where a result's size depends on device offsets, `total=` or `out=` avoids reading them
-back.
+"Blocks" are the n_i x n_i matrices, row-major, one after another in a flat array; `y_offsets=` makes them
+rectangular. What no sequence owns is zero in every result. Where a result's size depends on device offsets,
+`total=` or `out=` avoids reading them back.
 """
 
 from planner.api.jagged import (

@@ -3,6 +3,8 @@
 An entry point is `launch(spec, arguments, stream)`. `Schedule` runs first and fills a `Table`, in which every
 other kernel's thread blocks look up their work. A sequence's side is its length less the table's `trim`.
 Kernels work on no more than its first `cut` rows, and as many columns of its block.
+
+Blocks are square, unless the table holds a second set of sequences: the inner ones, which `Tiles` walks over.
 """
 
 from dataclasses import dataclass
@@ -40,6 +42,7 @@ class Table(NamedTuple):
     records: int  # four int32 for each item: its sequence, that one's first row and side, the tile's row
     starts: int  # int64: where each block starts, and the last one ends; 0 in a call without blocks
     begins: int  # int32: the offsets' running maximum, clipped
+    inner_begins: int  # the same for the inner sequences, or 0
     sequences: int
     tile: int
     trim: int
@@ -52,6 +55,7 @@ class Schedule:
 
     entry: ClassVar = "dsl_kernels.jagged.schedule:launch"
     dtype: str
+    inner_dtype: str | None = None  # of the inner sequences' offsets
 
 
 class ScheduleArguments(NamedTuple):
@@ -62,6 +66,8 @@ class ScheduleArguments(NamedTuple):
     lengthened: int  # 0, or where to write offsets for sequences of one more row each
     room: int  # the most rows that a sequence may have
     faults: int  # the address of a byte to set if the offsets are bad or a sequence does not fit
+    inner_offsets: int = 0
+    inner_rows: int = 0
 
 
 class Work(NamedTuple):
@@ -168,7 +174,8 @@ class Tiles:
     With `transposed`, blocks are read transposed, and the statistics and deltas are those of the inner rows.
     `masked` leaves out, after the softmax, the keys that come before their query. `deep` operands may have
     more than `depth` columns, and are not pipelined. A `wide` result is of `score_dtype`.
-    With `tf32`, float32 factors are rounded to that type.
+    With `tf32`, float32 factors are rounded to that type. `rectangular` products take `inner` and
+    `values` from the table's inner sequences.
     """
 
     entry: ClassVar = "dsl_kernels.jagged.tiles:launch"
@@ -181,6 +188,7 @@ class Tiles:
     bias: str | None = None
     wide: bool = False
     tf32: bool = False
+    rectangular: bool = False
 
     @property
     def score_dtype(self) -> str:

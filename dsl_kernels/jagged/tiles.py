@@ -1,4 +1,4 @@
-"""Products of a sequence with itself, tile by tile: into blocks, from blocks, or through a softmax."""
+"""Products within each sequence, tile by tile: into blocks, from blocks, or through a softmax."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ from dsl_kernels.jagged.control import fold, update_when, when
 from dsl_kernels.jagged.fragments import Grid
 from dsl_kernels.jagged.specs import Tiles, TilesArguments
 from dsl_kernels.jagged.unaligned import WRITTEN_COLUMNS, BlockReader, RowWriter, staging_bytes
-from dsl_kernels.jagged.work import Item, Matrix, launch_items, matrix_of, take_item
+from dsl_kernels.jagged.work import Item, Matrix, inner_item, launch_items, matrix_of, rectangle_of, take_item
 from dsl_kernels.portable.config import LINE_BYTES, configs
 from dsl_kernels.portable.layout import TileLayout
 from dsl_kernels.portable.loader import Loader, Strip
@@ -82,19 +82,27 @@ class _Walk:
         operand, epilogue = OperandSpec(spec.dtype, "k"), EpilogueSpec(spec.score_dtype, spec.dtype)
         self.mma = GemmSpec(configs(spec.dtype)[0], operand, operand, operand, epilogue, tf32=spec.tf32)
 
-        def matrix(view: Any, dtype: str = spec.dtype) -> Matrix:
-            return replace(matrix_of(view, dtype, item), column=Int64(ITEMSIZE[dtype]))
+        inner = inner_item(arguments.work.table, item) if spec.rectangular else item
+
+        def matrix(view: Any, rows: Item, dtype: str = spec.dtype, columns: Item | None = None) -> Matrix:
+            if spec.rectangular and columns is not None:
+                whole = rectangle_of(view, dtype, rows, columns)
+            else:
+                whole = matrix_of(view, dtype, rows)
+            return replace(whole, column=Int64(ITEMSIZE[dtype]))
 
         pairs = [(arguments.outer, arguments.inner), (arguments.second_outer, arguments.second_inner)]
-        self.pairs = [(matrix(o).past(item.first, 0), matrix(i)) for o, i in pairs[: _PAIRS[spec.mode]]]
-        self.values, self.block = (
-            matrix(arguments.values).past(0, group * shape.depth),
-            matrix(arguments.square),
-        )
-        self.length = item.length if spec.mode == "scores" else self.values.height
+        self.pairs = [
+            (matrix(o, item).past(item.first, 0), matrix(i, inner)) for o, i in pairs[: _PAIRS[spec.mode]]
+        ]
+        self.values = matrix(arguments.values, inner).past(0, group * shape.depth)
+        down, across = (inner, item) if spec.transposed else (item, inner)
+        self.block = matrix(arguments.square, down, columns=across)
+        self.length = inner.length if spec.mode == "scores" else self.values.height
 
         self.warp_row = (cute.arch.thread_idx()[0] >> 5) * shape.rows
-        out = matrix(arguments.work.out, spec.out_dtype).past(item.first + self.warp_row, group * shape.depth)
+        out = matrix(arguments.work.out, item, spec.out_dtype, inner if spec.mode == "scores" else None)
+        out = out.past(item.first + self.warp_row, group * shape.depth)
         if spec.mode != "scores":
             out = replace(out, width=cutlass.min(out.width, Int32(shape.depth)))
         self.writer = RowWriter(spec, out, shared + self.memory.staging_at, self.warp_row)

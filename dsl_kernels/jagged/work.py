@@ -62,6 +62,23 @@ def matrix_of(view: Any, dtype: str, item: Item) -> Matrix:
     return Matrix(view.address + origin * size, row * size, view.column * size, height, width)
 
 
+def rectangle_of(view: Any, dtype: str, down: Item, across: Item) -> Matrix:
+    """A block with a row for each row of one sequence, and a column for each row of another."""
+    return replace(matrix_of(view, dtype, across), height=down.length)
+
+
+def inner_item(table: Any, item: Item) -> Item:
+    """The item with the rows of its inner sequence."""
+    begin, side = read_rows(table, table.inner_begins, item.sequence)
+    return item._replace(begin=begin, side=side, length=cutlass.min(side, Int32(table.cut)))
+
+
+def read_rows(table: Any, begins: Int64, sequence: Int32) -> tuple[Int32, Int32]:
+    """The first row and the side of a sequence that exists."""
+    begin, end = (read("int32", begins, sequence + step, Boolean(True)) for step in (0, 1))
+    return begin, side_between(table, begin, end)
+
+
 def side_between(table: Any, begin: Int32, end: Int32) -> Int32:
     return cutlass.max(end - begin - Int32(table.trim), Int32(0))
 

@@ -10,10 +10,11 @@ from typing import Any
 from planner import arrays
 from planner.api.products import grouped_matmul
 from planner.arrays.modes import needs_torch, uncompiled
+from planner.model.errors import InvalidProblemError
 from planner.model.problem import MAX_EXTENT
 from planner.ops.checks import dtype_of, expect_flag
 from planner.ops.jagged import running
-from planner.ops.jagged.batch import count_sequences
+from planner.ops.jagged.batch import count_sequences, expect_same_count, size_of
 from planner.ops.jagged.checks import (
     FLOATS,
     NUMBERS,
@@ -45,31 +46,43 @@ def _run(
     numbers: Sequence[Any] = (),
     out: Array = None,
     cut: int | None = None,
+    y_offsets: Any = None,
 ) -> list[Array]:
     count_sequences(offsets)
-    if not needs_torch(*given.values(), offsets, out):
-        return running.run(step, given, offsets, numbers, out, expect_cut(cut))
+    if not needs_torch(*given.values(), offsets, y_offsets, out):
+        return running.run(step, given, offsets, y_offsets, numbers, out, expect_cut(cut))
     from planner.autograd import jagged
 
-    return jagged.run(step, given, offsets, numbers, out, expect_cut(cut))
+    return jagged.run(step, given, offsets, y_offsets, numbers, out, expect_cut(cut))
 
 
 def _cut_rows(name: str, rows: Array, offsets: Any, cut: int | None) -> Array:
     return rows if cut is None else _run("owned", {name: rows}, offsets, cut=cut)[0]
 
 
-def _total(total: int | None, out: Array, name: str, array: Array, offsets: Any, trim: int | None) -> int:
+def _total(
+    total: int | None,
+    out: Array,
+    name: str,
+    array: Array,
+    offsets: Any,
+    trim: int | None,
+    y: Array = None,
+    y_offsets: Any = None,
+) -> int:
     """The length of a result: of rows, or given a `trim`, of blocks."""
     count_sequences(offsets)
     total = given_total(total, out, blocked=trim is not None)
     if total is not None:
         return total
-    rows = MAX_EXTENT if trim is None else array.shape[0]
-    if not needs_torch(array, offsets):
-        return running.measure(name, array, offsets, rows, trim)
+    each = [("offsets", offsets, MAX_EXTENT if trim is None else array.shape[0])]
+    if y_offsets is not None:
+        each.append(("y_offsets", y_offsets, y.shape[0]))
+    if not needs_torch(array, offsets, y_offsets):
+        return size_of(trim, *(running.read_offsets(*one, name, array) for one in each))
     from planner.autograd.jagged import measure
 
-    return uncompiled(measure, offsets, rows, trim)
+    return uncompiled(measure, trim, *each)
 
 
 @replayed
@@ -109,30 +122,55 @@ def jagged_jagged_bmm_jagged_out(
     y: Array,
     offsets: Any,
     *,
+    y_offsets: Any = None,
     max_seq_len: int | None = None,
     precision: str | None = None,
     total: int | None = None,
     out: Array = None,
 ) -> Array:
-    """The blocks x_i @ y_i.T, for `x` and `y` (T, D). `total` is the sum of n_i * n_i, or more."""
+    """The blocks x_i @ y_i.T, for `x` and `y` (T, D). `total` is the sum of their sizes, or more.
+
+    With `y_offsets`, `y` has sequences and a number of rows of its own, and the blocks are rectangular.
+    """
     x, y = _autocast(x, y) if out is None else (x, y)
     expect_array("x", x, FLOATS, ("T", "D"))
-    expect_array("y", y, (dtype_of(x),), x.shape)
+    expect_array("y", y, (dtype_of(x),), x.shape if y_offsets is None else ("Ty", x.shape[1]))
+    if y_offsets is not None:
+        expect_same_count(offsets, y_offsets)
     tf32 = allows_tf32(precision, x)
-    total = _total(total, out, "x", x, offsets, 0)
-    return _run("block_products", {"x": x, "y": y}, offsets, [total, tf32], out, max_seq_len)[0]
+    total = _total(total, out, "x", x, offsets, 0, y, y_offsets)
+    return _run("block_products", {"x": x, "y": y}, offsets, [total, tf32], out, max_seq_len, y_offsets)[0]
 
 
 @replayed
 def array_jagged_bmm_jagged_out(
-    blocks: Array, y: Array, offsets: Any, *, max_seq_len: int | None = None, precision: str | None = None
+    blocks: Array,
+    y: Array,
+    offsets: Any,
+    *,
+    y_offsets: Any = None,
+    max_seq_len: int | None = None,
+    precision: str | None = None,
+    total: int | None = None,
+    out: Array = None,
 ) -> Array:
-    """The rows block_i @ y_i, for `y` (T, D)."""
-    blocks, y = _autocast(blocks, y)
+    """The rows block_i @ y_i, for `y` (T, D).
+
+    With `y_offsets`, the blocks are rectangular and `offsets` are those of the result. `total` is then its
+    number of rows: the last offset, or more.
+    """
+    blocks, y = _autocast(blocks, y) if out is None else (blocks, y)
     expect_blocks(blocks, FLOATS)
     expect_array("y", y, (dtype_of(blocks),), ("T", "D"))
-    numbers = [False, allows_tf32(precision, y)]
-    return _run("apply_blocks", {"blocks": blocks, "y": y}, offsets, numbers, cut=max_seq_len)[0]
+    numbers: list[int] = [False, allows_tf32(precision, y)]
+    if y_offsets is not None:
+        expect_same_count(offsets, y_offsets)
+        numbers.append(expect_count("the last offset", _total(total, out, "y", y, offsets, None)))
+    elif total is not None:
+        raise InvalidProblemError(
+            "total is for y_offsets; without them the result has y's rows, so leave it out"
+        )
+    return _run("apply_blocks", {"blocks": blocks, "y": y}, offsets, numbers, out, max_seq_len, y_offsets)[0]
 
 
 @replayed

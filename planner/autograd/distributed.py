@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import contiguous_strides
 
-_INDEXING = ("offsets", "indices", "expert_ids")
+_INDEXING = ("offsets", "y_offsets", "indices", "expert_ids")
 
 
 def on_shards(
@@ -27,7 +27,7 @@ def on_shards(
     first = next(iter(spread))
     mesh = spread[first].device_mesh
     for name, tensor in named.items():
-        is_shared = name not in spread and (name == "offsets" or tensor.ndim == 0)
+        is_shared = name not in spread and (name.endswith("offsets") or tensor.ndim == 0)
         if not (is_shared or (name in spread and tensor.device_mesh == mesh)):
             raise InvalidProblemError(f"{first} is a DTensor, so {name} must be one too, on the same mesh")
 

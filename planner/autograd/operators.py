@@ -198,7 +198,7 @@ def require_one_device(tensors: list[tuple[str, Tensor]]) -> None:
     """Boundaries and scalars may lie on the host."""
     first, device = (tensors[0][0], tensors[0][1].device) if tensors else (None, None)
     for name, tensor in tensors[1:]:
-        if tensor.device != device and not (tensor.is_cpu and (name == "offsets" or tensor.ndim == 0)):
+        if tensor.device != device and not (tensor.is_cpu and (name.endswith("offsets") or tensor.ndim == 0)):
             raise InvalidProblemError(f"{name} is on {tensor.device} and {first} on {device}; use one device")
 
 

@@ -309,7 +309,7 @@ def sizes_as_offsets(a: Any, offsets: Any, ends: Any, sizes: Any) -> Any:
 
 
 def boundaries_array(name: str, values: Any, dtype: str) -> np.ndarray:
-    check_groups(len(values) - (name == "offsets"))
+    check_groups(len(values) - name.endswith("offsets"))
     try:
         array = np.array(values) if len(values) else np.empty(0, dtype)
     except (TypeError, ValueError):

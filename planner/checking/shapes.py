@@ -199,9 +199,9 @@ def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes, out: Layout) 
     return _padded((0,) * (len(sizes.product) - len(layout.shape)) + layout.strides, sizes, sizes.dropped)
 
 
-def boundaries(values: np.ndarray, ends: bool, extent: int) -> np.ndarray:
+def boundaries(values: np.ndarray, ends: bool, extent: int, name: str = "offsets") -> np.ndarray:
     """Check group boundaries whose values are at hand, and return them as G + 1 int32 values."""
-    name = "ends" if ends else "offsets"
+    name = "ends" if ends else name
     bounds = np.concatenate(([0], values)) if ends else values
     if bounds[0] < 0 or bounds[-1] > extent or (bounds[1:] < bounds[:-1]).any():
         outside = (values < 0) | (values > extent)

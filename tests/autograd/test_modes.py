@@ -137,6 +137,8 @@ FLOPS = {
     "prepared operand": (660, 2 * 660),
     "jagged block_products": (2 * 29 * 5, 6 * 29 * 5),
     "jagged apply_blocks": (2 * 29 * 6, 6 * 29 * 6),
+    "jagged rectangular block_products": (2 * 29 * 5, 6 * 29 * 5),
+    "jagged rectangular apply_blocks": (2 * 29 * 5, 6 * 29 * 5),
     "jagged masked_attention": (2 * 20 * 11, 2 * 20 * (3 * 11 + 5)),
     "jagged dense_attention": (2 * 11 * 36 * 11, 2 * 11 * 36 * (3 * 11 + 5)),
 }

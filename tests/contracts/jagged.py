@@ -14,12 +14,15 @@ from tests.support.jagged_functions import (
     LENGTHS,
     NAMES,
     ON_GROUPED_MATMUL,
+    RECTANGULAR,
     ROW_WISE,
     SPARE_ELEMENTS,
     TILED,
     edges_of,
     function_for,
     functions,
+    rectangular,
+    rectangular_for,
     sequences_of,
 )
 
@@ -121,6 +124,13 @@ def verify_named(library, name, dtype, lengths=LENGTHS, layout=ROWS, **sizes):
     verify(library, function, edges, inputs_of(function, dtype), layout=layout)
 
 
+def verify_rectangular(library, name, lengths, y_lengths, dtype="bfloat16", layout=ROWS, **keywords):
+    pair = edges_of(lengths), edges_of(y_lengths, first=1)
+    function = rectangular_for(name, *pair, **keywords)
+    offsets = [put(library, edges) for edges in pair]
+    verify(library, function, pair, inputs_of(function, dtype), offsets, layout)
+
+
 class PoisonedMemory:
     @pytest.fixture(autouse=True)
     def _poison_results_and_scratch(self, monkeypatch):
@@ -208,6 +218,50 @@ class JaggedContract(PoisonedMemory):
         assert not len(out.stray_bytes(writable=True))
         rows = function_for("apply_blocks", edges, n=72)
         verify(library, rows, edges, inputs_of(rows, "bfloat16"), layout=Layout(skip=skip))
+
+    @pytest.mark.parametrize("cut", [None, 67])
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    def test_rectangular_blocks(self, library, name, cut):
+        verify_rectangular(library, name, LENGTHS, (4, 131, 3, 0, 65, 0, 1, 130, 64, 7), max_seq_len=cut)
+
+    def test_rectangular_blocks_in_float64(self, library):
+        verify_rectangular(library, "block_products", (33, 0, 70, 1), (5, 2, 17, 66), "float64", d=70)
+
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    def test_rectangular_blocks_of_operands_that_are_copied(self, library, name):
+        verify_rectangular(library, name, (9, 0, 20), (31, 6, 3), layout=COLUMNS)
+
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    def test_many_rows_against_few_or_none(self, library, name):
+        """The blocks are far smaller than the squares of those rows."""
+        verify_rectangular(library, name, (700, 1, 300, 0), (1, 650, 0, 300))
+
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    def test_y_may_have_no_rows(self, library, name):
+        function, pair = rectangular(name, 5, 0, 0, 72), ([0, 2, 5], [0, 0, 0])
+        verify(library, function, pair, inputs_of(function, "bfloat16"), pair)
+
+    @pytest.mark.parametrize("on_host", [0, 1])
+    def test_either_offsets_may_lie_on_the_host_and_sizes_are_found(self, library, on_host):
+        pair = [put(library, np.array(edges)) for edges in ([1, 3, 4], [0, 1, 4])]
+        pair[on_host] = library.read(pair[on_host]).astype(np.int32)
+        x, y = (put(library, np.ones((rows, 72), dtype_of("bfloat16"))) for rows in (6, 4))
+        blocks = jagged.jagged_jagged_bmm_jagged_out(x, y, pair[0], y_offsets=pair[1])
+        assert widen(library.read(blocks)).tolist() == [72] * 5
+        rows = jagged.array_jagged_bmm_jagged_out(blocks, y, pair[0], y_offsets=pair[1])
+        assert widen(library.read(rows)).tolist() == [[value] * 72 for value in (0, 72, 72, 216)]
+
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    def test_rectangular_results_stay_inside_out(self, library, name):
+        pair = edges_of((63, 1, 72, 7)), edges_of((5, 67, 0, 129))
+        function = rectangular_for(name, *pair)
+        values = inputs_of(function, "bfloat16")
+        expected = function.reference(pair, *(torch.from_numpy(widen(array)) for array in values)).numpy()
+        out = Guarded(library, expected.shape, values[0].dtype, Layout(skip=3))
+        call = rectangular_for(name, *pair, out=out.array).call
+        assert call([put(library, e) for e in pair], *(put(library, v) for v in values)) is out.array
+        assert_close(out.read(), expected, exact=True)
+        assert not len(out.stray_bytes(writable=True))
 
     def test_sizes_are_found_when_not_given(self, library):
         offsets, x = (

@@ -78,6 +78,10 @@ X, BLOCKS, OFFSETS, DENSE = np.ones((5, 2)), np.ones(13), np.array([0, 2, 5]), n
 READ_ONLY, OVERLAPPING = np.broadcast_to(BLOCKS, 13), np.lib.stride_tricks.as_strided(np.ones(1), (13,), (0,))
 
 
+def _rectangles(y_offsets, **keywords):
+    return jagged.jagged_jagged_bmm_jagged_out(X, X[1:], OFFSETS, y_offsets=y_offsets, **keywords)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -101,6 +105,21 @@ READ_ONLY, OVERLAPPING = np.broadcast_to(BLOCKS, 13), np.lib.stride_tricks.as_st
         (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, out=READ_ONLY), "out is read-only"),
         (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X, OFFSETS, out=OVERLAPPING), "share memory"),
         (lambda: jagged.jagged_jagged_bmm_jagged_out(X, torch.ones(5, 2).double(), OFFSETS), "one library"),
+        (lambda: jagged.jagged_jagged_bmm_jagged_out(X, X[1:], OFFSETS), r"y has shape \(4, 2\)"),
+        (lambda: _rectangles([0, 5]), "y_offsets has 1 sequences and offsets 2"),
+        (lambda: _rectangles([0, 1, 5]), r"y_offsets\[2\] is 5; it must lie in 0..4"),
+        (lambda: _rectangles([0, 3, 2], out=BLOCKS), "y_offsets must not decrease"),
+        (lambda: _rectangles(OFFSETS / 2), "y_offsets has type float64"),
+        (lambda: _rectangles([0, 0, 4], out=BLOCKS[:11]), "room for 11 elements, .* take 12"),
+        (lambda: jagged.array_jagged_bmm_jagged_out(BLOCKS, X, OFFSETS, total=5), "total is for y_offsets"),
+        (
+            lambda: jagged.array_jagged_bmm_jagged_out(BLOCKS, X, OFFSETS, y_offsets=OFFSETS, total=4),
+            "gives the result 4 rows",
+        ),
+        (
+            lambda: jagged.array_jagged_bmm_jagged_out(BLOCKS, X, OFFSETS, y_offsets=[0, 0, 5]),
+            "blocks has room for 13 elements, .* take 15",
+        ),
         (lambda: jagged.dense_to_jagged(DENSE[:, :2], OFFSETS), "sequence 1 has 3 rows"),
         (lambda: jagged.dense_to_jagged(DENSE, OFFSETS, total=4), "total or out gives the result 4 rows"),
         (lambda: jagged.dense_to_jagged(DENSE, OFFSETS, total=True), "total is True"),
@@ -181,6 +200,17 @@ def test_out_of_either_byte_order():
     assert (out == 1).all()
 
 
+def test_rectangles_of_unknown_size_under_the_compiler():
+    def call(x, y, offsets, y_offsets):
+        blocks = jagged.jagged_jagged_bmm_jagged_out(x, y, offsets, y_offsets=y_offsets)
+        return jagged.array_jagged_bmm_jagged_out(blocks, y, offsets, y_offsets=y_offsets)
+
+    x, y = (torch.ones(rows, 1, requires_grad=True) for rows in (3, 5))
+    rows = torch.compile(call, backend="aot_eager")(x, y, torch.tensor([0, 1, 3]), [0, 2, 5])
+    assert rows.ravel().tolist() == [2, 3, 3]
+    assert torch.autograd.grad(rows.sum(), y)[0].ravel().tolist() == [2, 2, 4, 4, 4]
+
+
 def test_out_would_drop_the_graph():
     x = torch.ones(5, 2, requires_grad=True)
     with pytest.raises(UnsupportedError, match="would drop the graph"):
@@ -195,6 +225,9 @@ def test_out_would_drop_the_graph():
         specs.Lines("softmax", "bfloat16", 8, 4),
         specs.Lines("recomputed_gradient", "float16", 8, 4),
         specs.Tiles("scores_grad", "float16", specs.tile_shape("scores_grad", "float16", 64, False)),
+        specs.Tiles(
+            "blocks", "bfloat16", specs.tile_shape("blocks", "bfloat16", 64, False), rectangular=True
+        ),
         specs.Tiles("scores", "bfloat16", specs.tile_shape("scores", "bfloat16", 64, False)),
         specs.Tiles(
             "scores_grad", "float32", specs.tile_shape("scores_grad", "float32", 64, False), deep=True

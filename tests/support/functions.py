@@ -33,6 +33,7 @@ def _indices(variant, rows):
     offsets = torch.tensor(OFFSETS[variant])
     return {
         "offsets": offsets,
+        "y_offsets": torch.tensor(([0, 3, 5, 6], [2, 4, 4, 9])[variant]),
         "ends": offsets[1:].int(),
         "starts": functional.pad(offsets[1:], (1, 0)),
         "indices": torch.randint(7, (rows,), generator=generator),
@@ -129,6 +130,16 @@ def _jagged(name):
         lambda *tensors: function.reference(tensors[-1].numpy(), *tensors[:-1]),
         (*marked.shapes, "offsets"),
         casts=name.endswith(("bmm", "attention")) or name in ("block_products", "apply_blocks"),
+    )
+
+
+def _rectangular(name):
+    """Only y's rows vary."""
+    function, marked = (jagged_functions.rectangular(name, 9, rows, AREA, 5) for rows in (ROWS, "T"))
+    return Case(
+        lambda left, y, *pair: function.call(pair, left, y),
+        lambda left, y, *pair: function.reference([each.tolist() for each in pair], left, y),
+        (*marked.shapes, "offsets", "y_offsets"),
     )
 
 
@@ -261,6 +272,7 @@ CASES = {
         for name in jagged_functions.NAMES
         if name not in ("column_softmax", "attention")
     },
+    **{f"jagged rectangular {name}": _rectangular(name) for name in jagged_functions.RECTANGULAR},
     "jagged softmax with a cut": Case(
         partial(planner.jagged.jagged_softmax, max_seq_len=2), _cut_softmax, (A, "offsets"), casts=False
     ),

@@ -187,3 +187,47 @@ def function_for(name, edges, d=72, n=40, **keywords):
     sides = np.diff(edges)
     area = int(sides @ sides) + SPARE_ELEMENTS
     return functions(len(sides), int(edges[-1]) + 2, area, int(sides.max(initial=0)), d, n, **keywords)[name]
+
+
+RECTANGULAR = ["block_products", "apply_blocks"]
+
+
+def rectangular(name, rows, y_rows, area, d, **keywords):
+    """A block product with `y_offsets`. Its call and its reference take both sets of offsets as a pair."""
+    cut = keywords.get("max_seq_len")
+
+    def spans(edges, y_edges):
+        """The rows of x and y that count, and the places of their block's elements."""
+        start = 0
+        for own, inner in zip(pairwise(edges), pairwise(y_edges), strict=True):
+            own, inner = torch.arange(*own), torch.arange(*inner)
+            places = start + torch.arange(len(own) * len(inner)).reshape(len(own), len(inner))
+            yield own[:cut], inner[:cut], places[:cut, :cut]
+            start += places.numel()
+
+    def products(pair, x, y):
+        out = x.new_zeros(area)
+        for own, inner, places in spans(*pair):
+            out[places] = x[own] @ y[inner].T
+        return out
+
+    def applied(pair, blocks, y):
+        out = y.new_zeros((rows, d))
+        for own, inner, places in spans(*pair):
+            out[own] = blocks[places] @ y[inner]
+        return out
+
+    function, shape, total, reference = {
+        "block_products": (jagged.jagged_jagged_bmm_jagged_out, (rows, d), area, products),
+        "apply_blocks": (jagged.array_jagged_bmm_jagged_out, (area,), rows, applied),
+    }[name]
+    return Function(
+        [shape, (y_rows, d)],
+        lambda pair, left, y: function(left, y, pair[0], y_offsets=pair[1], total=total, **keywords),
+        reference,
+    )
+
+
+def rectangular_for(name, edges, y_edges, d=72, **keywords):
+    area = int(np.diff(edges) @ np.diff(y_edges)) + SPARE_ELEMENTS
+    return rectangular(name, int(edges[-1]) + 2, int(y_edges[-1]) + 1, area, d, **keywords)

@@ -48,34 +48,39 @@ def _strip(*parts: Part) -> int:
 class DeviceSequences(Sequences):
     primitives: DeviceRows
 
-    def __init__(self, rows: DeviceRows, extent: Extent, offsets: Array) -> None:
+    def __init__(
+        self, rows: DeviceRows, extent: Extent, offsets: Array, inner: "DeviceSequences | None" = None
+    ) -> None:
         super().__init__(rows, offsets.shape[0] - 1, extent)
-        self._offsets = offsets
+        self._offsets, self._inner = offsets, inner
         self._tables: dict[int, tuple[Table, Array]] = {}
-        # The sides' sum is largest where they are equal.
-        self._most_rows = min(extent.rows, isqrt(self.count * extent.capacity))
+        # The sum of the sides of squares is largest where they are equal.
+        self._most_rows = extent.rows if inner else min(extent.rows, isqrt(self.count * extent.capacity))
 
     def _listed_items(self, tile: int) -> int:
         return max(self._most_rows // tile + self.count, 1)
 
     def _schedule(self, tile: int, lengthened: int = 0) -> Table:
-        address_of, edges = self.primitives.library.address, self.count + 1
+        address_of, edges, inner = self.primitives.library.address, self.count + 1, self._inner
         words = [
             specs.SUMMARY_WORDS,
             specs.RECORD_WORDS * self._listed_items(tile),
             edges,
             ceil_div(edges, 2),
+            ceil_div(edges, 2) if inner else 0,
         ]
         scratch = self.primitives.empty((sum(words),), "int64")
         places = [address_of(scratch) + 8 * sum(words[:field]) for field in range(len(words))]
         table = Table._make((*places, self.count, tile, self.extent.trim, self.extent.cut))
         if self.extent.capacity == NO_BLOCKS:
             table = table._replace(starts=0)
+        if not inner:
+            table = table._replace(inner_begins=0)
         arguments = (table, address_of(self._offsets), self.extent.rows, self.extent.capacity, lengthened)
         checks = self.extent.room, self.primitives.reports.address(faults.Kind.SEQUENCES)
-        self.primitives.launch(
-            specs.Schedule(dtype_of(self._offsets)), specs.ScheduleArguments(*arguments, *checks)
-        )
+        of_inner = (address_of(inner._offsets), inner.extent.rows) if inner else (0, 0)
+        spec = specs.Schedule(dtype_of(self._offsets), dtype_of(inner._offsets) if inner else None)
+        self.primitives.launch(spec, specs.ScheduleArguments(*arguments, *checks, *of_inner))
         self._tables[tile] = table, scratch
         return table
 
@@ -153,14 +158,15 @@ class DeviceSequences(Sequences):
         deep = mode != "blocks" and (depth > shape.depth or ITEMSIZE[dtype] > 2)
         work = self._work(out, shape.outer, max(ceil_div(out.view.width, shape.depth), 1))
         arguments = specs.TilesArguments(work, divisor=divisor, **views)
-        self._launch(specs.Tiles(mode, dtype, shape, deep, wide=out.dtype != dtype, **options), arguments)
+        options.update(wide=out.dtype != dtype, rectangular=self._inner is not None)
+        self._launch(specs.Tiles(mode, dtype, shape, deep, **options), arguments)
 
     def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:
-        left, right = self._aligned(left), self._aligned(right)
+        left, right = self._aligned(left), (self._inner or self)._aligned(right)
         self._tiles("scores", out, {"outer": left, "inner": right}, tf32=tf32)
 
     def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
-        values = self._aligned(values)
+        values = (self._inner or self)._aligned(values)
         self._tiles("blocks", out, {"square": blocks, "values": values}, transposed=transposed, tf32=tf32)
 
     def _pass(self, mode: Mode, out: Part, attention: Attention, transposed: bool, **parts: Part) -> None:

@@ -49,9 +49,9 @@ def _rows_against(count: int, other: np.ndarray) -> Iterator[slice]:
 
 
 class HostSequences(Sequences):
-    def __init__(self, rows: Rows, extent: Extent, boundaries: np.ndarray) -> None:
+    def __init__(self, rows: Rows, extent: Extent, boundaries: np.ndarray, inner: np.ndarray) -> None:
         super().__init__(rows, len(boundaries) - 1, extent)
-        self._boundaries = boundaries
+        self._boundaries, self._inner = boundaries, inner
         self._sides = (np.diff(boundaries).astype(np.int64) - extent.trim).clip(min=0)
 
     def _matrices(self, out: Part, *others: Part) -> Iterator[list[np.ndarray]]:
@@ -60,14 +60,34 @@ class HostSequences(Sequences):
             self.zeroed(out.array)
         start = 0
         for sequence in map(int, np.flatnonzero(self._sides)):
-            begin, side, matrices = int(self._boundaries[sequence]), int(self._sides[sequence]), []
-            for _, dtype, view, _ in (out, *others):
-                shape = [min(side, self.extent.cut) if n == OWN else n for n in (view.height, view.width)]
-                origin = sequence * view.sequence + begin * view.begin + start * view.blocked
-                layout = Layout.of(dtype, shape, (view.row + side * view.blocked, view.column))
-                matrices.append(layout.view(view.address + origin * ITEMSIZE[dtype]))
-            yield matrices
+            begin, side = int(self._boundaries[sequence]), int(self._sides[sequence])
+            yield [self._matrix(part, sequence, begin, start, side, side) for part in (out, *others)]
             start += side * side
+
+    def _matrix(
+        self, part: Part, sequence: int, begin: int, start: int, down: int, across: int
+    ) -> np.ndarray:
+        """`down` and `across` are the sides that the view's own height and width stand for."""
+        view, cut = part.view, self.extent.cut
+        shape = [min(side, cut) if n == OWN else n for n, side in ((view.height, down), (view.width, across))]
+        origin = sequence * view.sequence + begin * view.begin + start * view.blocked
+        layout = Layout.of(part.dtype, shape, (view.row + across * view.blocked, view.column))
+        return layout.view(view.address + origin * ITEMSIZE[part.dtype])
+
+    def _factors(
+        self, blocks: Part, own: Part, inner: Part, transposed: bool = False
+    ) -> Iterator[list[np.ndarray]]:
+        """Each block that has elements, as own rows by inner rows, and those rows of two other parts."""
+        sides, inner_sides, start = self._sides, np.diff(self._inner), 0
+        for sequence in map(int, np.flatnonzero(sides * inner_sides)):
+            m, n = int(sides[sequence]), int(inner_sides[sequence])
+            block = self._matrix(blocks, sequence, 0, start, *((n, m) if transposed else (m, n)))
+            yield [
+                block.T if transposed else block,
+                self._matrix(own, sequence, int(self._boundaries[sequence]), 0, m, m),
+                self._matrix(inner, sequence, int(self._inner[sequence]), 0, n, n),
+            ]
+            start += m * n
 
     def _of_empty_sequences(self, part: Part) -> tuple[np.ndarray, tuple[np.ndarray, Any]]:
         """A view of a part whose extents are numbers, and the index in it of all the empty sequences."""
@@ -124,7 +144,8 @@ class HostSequences(Sequences):
     @np.errstate(all="ignore")
     def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:
         wide = score_type(out.dtype, tf32)
-        for target, one, other in self._matrices(out, left, right):
+        self.zeroed(out.array)
+        for target, one, other in self._factors(out, left, right):
             other = other.astype(wide)
             for run in _rows_against(len(one), other):
                 _store(target[run], one[run].astype(wide) @ other.T)
@@ -132,8 +153,9 @@ class HostSequences(Sequences):
     @np.errstate(all="ignore")
     def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
         wide = score_type(out.dtype, tf32)
-        for target, block, rows in self._matrices(out, blocks, values):
-            block, rows = block.T if transposed else block, rows.astype(wide)
+        self.zeroed(out.array)
+        for block, target, rows in self._factors(blocks, out, values, transposed):
+            rows = rows.astype(wide)
             for run in _rows_against(len(block), rows):
                 _store(target[run], block[run].astype(wide) @ rows)
 

@@ -3,24 +3,32 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from planner import arrays
 from planner.gpu import driver
 from planner.model.errors import InvalidProblemError
 from planner.model.layouts import overlaps, overlaps_itself
 from planner.ops.adoption import adopt
 from planner.ops.checks import expect
-from planner.ops.jagged.batch import Batch
+from planner.ops.jagged.batch import Batch, Offsets
 from planner.ops.jagged.steps import STEPS, read_as
 from planner.ops.rows import Array
 
 
 def run(
-    step: str, given: dict[str, Array], offsets: Any, numbers: Sequence[Any], out: Array, cut: int
+    step: str,
+    given: dict[str, Array],
+    offsets: Any,
+    y_offsets: Any,
+    numbers: Sequence[Any],
+    out: Array,
+    cut: int,
 ) -> list[Array]:
     """`out` takes the only result."""
     rows, *inputs, plain_out = adopt(**given, out=out)
-    batch = Batch(inputs[0], next(iter(given)), offsets, cut)
-    wanted = STEPS[step].results(batch.offsets, *inputs, *numbers)
+    batch = Batch(inputs[0], next(iter(given)), offsets, y_offsets, cut)
+    wanted = STEPS[step].results(batch.offsets.array, *inputs, *numbers)
     inputs = [rows.cast(array, read_as(array)) for array in inputs]
     direct = out is not None and _can_take_result(out, wanted[0], inputs, batch) and plain_out is out
     results = [out] if direct else [rows.empty(shape, dtype) for shape, dtype in wanted]
@@ -48,7 +56,8 @@ def _can_take_result(
         raise InvalidProblemError(
             f"out has strides {target.strides}, so its elements share memory; give each its own"
         )
-    sources = (arrays.library_of(array).describe(array) for array in (*inputs, batch.offsets))
+    offsets = [each.array for each in (batch.offsets, batch.y_offsets) if each]
+    sources = (arrays.library_of(array).describe(array) for array in (*inputs, *offsets))
     shared = any(
         source.device == target.device
         and overlaps(target.layout, source.layout, source.address - target.address)
@@ -57,6 +66,6 @@ def _can_take_result(
     return target.layout.is_contiguous and not shared
 
 
-def measure(name: str, array: Array, offsets: Any, rows: int, trim: int | None) -> int:
-    """The size of a result that was not given: see `Batch.measure`."""
-    return Batch(adopt(**{name: array})[1], name, offsets).measure(rows, trim)
+def read_offsets(name: str, offsets: Any, rows: int, array_name: str, array: Array) -> np.ndarray:
+    """For the size of a result that was not given."""
+    return Offsets(name, offsets, array_name, adopt(**{array_name: array})[1]).read(rows)

@@ -67,6 +67,8 @@ class Extent(NamedTuple):
 
 
 class Sequences(ABC):
+    """Given `inner` sequences, the two block products take `right` and `values` from those."""
+
     def __init__(self, rows: Rows, count: int, extent: Extent) -> None:
         self.primitives, self.count, self.extent = rows, count, extent
 
@@ -120,7 +122,7 @@ class Sequences(ABC):
 
     @abstractmethod
     def apply_blocks(self, out: Part, blocks: Part, values: Part, transposed: bool, tf32: bool) -> None:
-        """The rows blocks @ values, or blocks.T @ values."""
+        """The rows blocks @ values, or blocks.T @ values. Either way they are the rows of these sequences."""
 
     @abstractmethod
     def attend(self, out: Part, attention: Attention) -> None:

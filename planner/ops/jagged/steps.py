@@ -54,13 +54,24 @@ def _count(offsets: Array) -> int:
 
 @_step(lambda offsets, x, y, total, tf32: [_like(x, total)])
 def block_products(batch: Batch, out: Array, x: Array, y: Array, total: int, tf32: bool) -> None:
-    each = batch.over(x.shape[0], ("the result", total))
+    each = batch.over(x.shape[0], ("the result", total), y_rows=y.shape[0])
     each.block_products(each.blocks(out), each.rows(x), each.rows(y), bool(tf32))
 
 
-@_step(lambda offsets, blocks, y, transposed, tf32: [_like(y)])
-def apply_blocks(batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool, tf32: bool) -> None:
-    each = batch.over(y.shape[0], ("blocks", blocks.shape[0]))
+def _applied(
+    offsets: Array, blocks: Array, y: Array, transposed: bool, tf32: bool, *total: int
+) -> list[Result]:
+    return [_like(y, *(total or y.shape[:1]), y.shape[1])]
+
+
+@_step(_applied)
+def apply_blocks(
+    batch: Batch, out: Array, blocks: Array, y: Array, transposed: bool, tf32: bool, *total: int
+) -> None:
+    """`total` comes with `y_offsets`. Without them the result has the rows of `y`."""
+    if total:
+        batch.check_total(*total)
+    each = batch.over(out.shape[0], ("blocks", blocks.shape[0]), y_rows=y.shape[0])
     each.apply_blocks(each.rows(out), each.blocks(blocks), each.rows(y), bool(transposed), bool(tf32))
 
 

@@ -75,6 +75,14 @@ CASES = {
         [0, 2, 5],
         [[0, 4]],
     ),
+    "rectangular blocks": (
+        lambda values: jagged.jagged_jagged_bmm_jagged_out(
+            ones(5, 72), ones(8, 72), integers([0, 2, 5]), y_offsets=integers(values), total=20
+        ),
+        "jagged",
+        [0, 4, 8],
+        [[0, 5, 4], [-1, 2, 4], [0, 8, 9], [0, 1, 8]],
+    ),
     "room": (
         lambda values: jagged.dense_to_jagged(ones(2, 3, 16), integers(values), total=6),
         "jagged",

@@ -12,10 +12,20 @@ from tests.contracts.jagged import (
     inputs_of,
     verify,
     verify_named,
+    verify_rectangular,
 )
 from tests.support.arrays import Guarded, Layout, Unguarded, library_named, put
 from tests.support.elements import widen
-from tests.support.jagged_functions import NAMES, ROW_WISE, TILED, edges_of, function_for, functions
+from tests.support.jagged_functions import (
+    NAMES,
+    RECTANGULAR,
+    ROW_WISE,
+    TILED,
+    edges_of,
+    function_for,
+    functions,
+    rectangular,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -75,6 +85,20 @@ class TestOnTheDevice(PoisonedMemory):
         offsets = put(library, np.array([0, 9, 12, 2**40, 2**41]))
         verify(library, function, np.array([0, 9, 12, 12, 12]), inputs_of(function, "bfloat16"), offsets)
 
+    def test_many_rectangular_blocks(self, library):
+        verify_rectangular(library, "block_products", [2, 0, 1, 5, 3] * 250, [1, 4, 0, 3, 7] * 250)
+
+    @also_under_the_sanitizer
+    @pytest.mark.parametrize("name", RECTANGULAR)
+    @pytest.mark.bad_data
+    def test_bad_offsets_of_rectangular_blocks(self, library, name):
+        """The last block does not fit."""
+        function = rectangular(name, 40, 70, 600, 72)
+        given = [-7, 9, 4, 30, 35, 2**40], [2, 5, 11, 30, -(2**63), 2**32 + 1]
+        pair = [0, 9, 9, 30, 35, 35], [2, 5, 11, 30, 30, 30]
+        offsets = [put(library, np.array(each)) for each in given]
+        verify(library, function, pair, inputs_of(function, "bfloat16"), offsets)
+
     @pytest.mark.sanitize
     @pytest.mark.parametrize("name", ["masked_attention", "dense_attention", "softmax"])
     def test_gradients_of_a_few_sequences(self, library, name):
@@ -99,6 +123,20 @@ def test_replay_follows_new_offsets(library_name, name):
     replay()
     expected = function.reference(after, *(torch.from_numpy(widen(v)) for v in values))
     assert_close(library.read(result), expected.numpy(), function.exact)
+
+
+@pytest.mark.parametrize("name", RECTANGULAR)
+def test_replay_follows_new_offsets_of_rectangular_blocks(library, name):
+    function, after = rectangular(name, 85, 90, 5000, 72), (edges_of((0, 70, 3)), edges_of((9, 5, 66)))
+    values = inputs_of(function, "bfloat16")
+    pair = [Guarded(library, (4,), np.int64, values=edges_of((40, 40, 0))) for _ in after]
+    arrays = [put(library, v) for v in values]
+    replay, result = library.capture(lambda: function.call([each.array for each in pair], *arrays))
+    for offsets, edges in zip(pair, after, strict=True):
+        offsets.fill(edges)
+    replay()
+    expected = function.reference(after, *(torch.from_numpy(widen(v)) for v in values))
+    assert_close(library.read(result), expected.numpy(), exact=True)
 
 
 def test_tf32_rounds_to_nearest_and_only_when_asked(library):
