@@ -22,6 +22,7 @@ from planner.api.jagged import (
     jagged_self_substraction_jagged_out,
     jagged_softmax,
     jagged_to_padded_dense,
+    multi_head_jagged_flash_attention,
 )
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "jagged_self_substraction_jagged_out",
     "jagged_softmax",
     "jagged_to_padded_dense",
+    "multi_head_jagged_flash_attention",
 ]

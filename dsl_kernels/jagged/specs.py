@@ -17,6 +17,7 @@ OWN: Final = -1  # an extent that is the sequence's side, up to the cut
 SHORT_RANGE: Final = "float16"  # the one type that cannot hold every size of number that float32 computes
 SUMMARY_WORDS: Final = 6
 RECORD_WORDS: Final = 2
+MAX_HEADS: Final = 65535  # the most thread blocks along a grid's second axis
 
 
 class View(NamedTuple):
@@ -30,6 +31,7 @@ class View(NamedTuple):
     height: int = OWN
     width: int = OWN
     blocked: int = 0  # 1 for flat blocks, whose starts and row strides come from the sides
+    head: int = 0  # the step for each earlier head
 
     def transposed(self) -> "View":
         return self._replace(row=self.column, column=self.row, height=self.width, width=self.height)
@@ -80,7 +82,8 @@ class Work(NamedTuple):
     items: int  # an upper bound
     groups: int
     out: View
-    size: int  # the elements of a contiguous `out`, or 0 to zero nothing
+    size: int  # the elements of one head of a contiguous `out`, or 0 to zero nothing
+    heads: int  # all of the above is done for each
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,7 @@ class Tiles:
     `masked` leaves out, after the softmax, the keys that come before their query. `deep` operands may have
     more than `depth` columns, and are not pipelined. A `wide` result is of `score_dtype`.
     With `tf32`, float32 factors are rounded to that type. `rectangular` products take `inner` and
-    `values` from the table's inner sequences.
+    `values` from the table's inner sequences. Only `multi_head` kernels take more than one head.
     """
 
     entry: ClassVar = "dsl_kernels.jagged.tiles:launch"
@@ -189,6 +192,7 @@ class Tiles:
     wide: bool = False
     tf32: bool = False
     rectangular: bool = False
+    multi_head: bool = False
 
     @property
     def score_dtype(self) -> str:

@@ -44,7 +44,24 @@ def launch(spec: Constexpr, arguments: TilesArguments, stream: Any) -> None:
 def _tiles(spec: Constexpr, arguments: TilesArguments) -> None:
     shared = Int32(SmemAllocator().allocate(_Memory(spec).nbytes, LINE_BYTES).toint())
     ptx.wait_for_earlier_kernels()
-    take_item(arguments.work, spec.out_dtype, 32 * spec.shape.warps, partial(_walk, spec, arguments, shared))
+    own = _of_own_head(spec, arguments)
+    take_item(own.work, spec.out_dtype, 32 * spec.shape.warps, partial(_walk, spec, own, shared))
+
+
+def _of_own_head(spec: Tiles, arguments: Any) -> Any:
+    """The arguments, with each view moved to this thread block's head."""
+    if not spec.multi_head:
+        return arguments
+    head = Int64(cute.arch.block_idx()[1])
+
+    def moved(view: Any, dtype: str) -> Any:
+        return view._replace(address=view.address + head * view.head * ITEMSIZE[dtype])
+
+    dtypes = dict.fromkeys(("outer", "inner", "second_outer", "second_inner", "values"), spec.dtype)
+    dtypes.update(statistics=spec.score_dtype, deltas=spec.score_dtype)
+    views = {name: moved(getattr(arguments, name), dtype) for name, dtype in dtypes.items()}
+    work = arguments.work._replace(out=moved(arguments.work.out, spec.out_dtype))
+    return arguments._replace(work=work, **views)
 
 
 def _walk(spec: Tiles, arguments: Any, shared: Int32, item: Item, group: Int32) -> None:

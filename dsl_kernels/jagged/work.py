@@ -95,7 +95,7 @@ def read_sequence(table: Any, sequence: Int32, fitting: Int32) -> tuple[Int32, I
 
 def launch_items(kernel: Any, work: Any, threads: int, resident: int, carveout: int, stream: Any) -> None:
     kernel.launch(
-        grid=(Int32(work.items * work.groups), 1, 1),
+        grid=(Int32(work.items * work.groups), Int32(work.heads), 1),
         block=(threads, 1, 1),
         min_blocks_per_mp=resident,
         preferred_smem_carveout=carveout,

@@ -24,6 +24,7 @@ from planner.ops.jagged.checks import (
     expect_blocks,
     expect_count,
     expect_cut,
+    expect_heads,
     expect_padding,
     given_total,
 )
@@ -278,6 +279,23 @@ def jagged_flash_attention_basic(
     numbers = [divisor, expect_flag("use_mask", use_mask), allows_tf32(precision, q)]
     longest = max_seq_len if expect_flag("cut", cut) else None
     return _run("attend", {"q": q, "k": k, "v": v}, offsets, numbers, cut=longest)[0]
+
+
+@replayed
+def multi_head_jagged_flash_attention(
+    q: Array, k: Array, v: Array, offsets: Any, max_seq_len: int, *, precision: str | None = None
+) -> Array:
+    """`jagged_flash_attention_basic` for each head of `q`, `k` (H, T, D) and `v` (H, T, Dv).
+
+    The heads share the offsets. `max_seq_len` both divides and cuts.
+    """
+    q, k, v = _autocast(q, k, v)
+    expect_array("q", q, FLOATS, ("H", "T", "D"))
+    expect_array("k", k, (dtype_of(q),), q.shape)
+    expect_array("v", v, (dtype_of(q),), (*q.shape[:2], "Dv"))
+    expect_heads(*q.shape[:2])
+    numbers = [expect_count("max_seq_len", max_seq_len, 1), False, allows_tf32(precision, q)]
+    return _run("attend", {"q": q, "k": k, "v": v}, offsets, numbers, cut=max_seq_len)[0]
 
 
 @replayed

@@ -18,7 +18,7 @@ from planner.model.problem import MAX_EXTENT
 from planner.ops.checks import dtype_of
 from planner.ops.jagged import running
 from planner.ops.jagged.batch import size_of
-from planner.ops.jagged.steps import STEPS
+from planner.ops.jagged.steps import STEPS, has_dense_keys
 from planner.ops.repeats import replayed
 
 
@@ -106,15 +106,15 @@ def _(inputs: Any) -> int:
     if step not in ("attend", "attend_backward"):
         return 0
     q, k, v = arrays[:3] if step == "attend" else arrays[3:6]
-    if k.ndim == 3:
+    if has_dense_keys(q, k):
         scores = q.shape[0] * k.shape[2]
     elif is_in_memory(offsets):
         scores = int(offsets.long().diff().clamp(0, inputs.cut).square().sum())
     else:
-        scores = q.shape[0] * q.shape[0] // torch.sym_max(offsets.shape[0] - 1, 1)
+        scores = q.shape[-2] * q.shape[-2] // torch.sym_max(offsets.shape[0] - 1, 1)
     # The backward pass computes the scores again, and has two products for each of the forward pass's.
-    depth = q.shape[1] + v.shape[1]
-    return 2 * scores * (depth if step == "attend" else 2 * depth + q.shape[1])
+    heads, depth = q.shape[0] if q.ndim == 3 else 1, q.shape[-1] + v.shape[-1]
+    return 2 * heads * scores * (depth if step == "attend" else 2 * depth + q.shape[-1])
 
 
 class _Backward:
@@ -189,7 +189,7 @@ class _Backward:
 
     def attend(self) -> list[Tensor]:
         q_grad, k_grad, *others = self._run("attend_backward", [self.grad, *self.saved], *self.numbers)
-        return [q_grad, k_grad.mT if k_grad.ndim == 3 else k_grad, *others]
+        return [q_grad, k_grad.mT if has_dense_keys(q_grad, k_grad) else k_grad, *others]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:

@@ -139,6 +139,7 @@ FLOPS = {
     "jagged apply_blocks": (2 * 29 * 6, 6 * 29 * 6),
     "jagged rectangular block_products": (2 * 29 * 5, 6 * 29 * 5),
     "jagged rectangular apply_blocks": (2 * 29 * 5, 6 * 29 * 5),
+    "jagged multi-head attention": (2 * 2 * 13 * 14, 2 * 2 * 13 * (3 * 14 + 8)),
     "jagged masked_attention": (2 * 20 * 11, 2 * 20 * (3 * 11 + 5)),
     "jagged dense_attention": (2 * 11 * 36 * 11, 2 * 11 * 36 * (3 * 11 + 5)),
 }

@@ -73,6 +73,11 @@ CALLS = {
     jagged.jagged_self_substraction_jagged_out: {"a": LINE, "offsets": OFFSETS, "out": LINE[:2]},
     jagged.jagged_flash_attention_basic: {"k": ROWS, "max_seq_len": 2, **ATTENTION},
     jagged.jagged_dense_flash_attention: {"k": STACK, "attn_bias": STACK, **ATTENTION},
+    jagged.multi_head_jagged_flash_attention: {
+        **dict.fromkeys("qkv", STACK),
+        "offsets": OFFSETS,
+        "max_seq_len": 2,
+    },
     planner.quantize: {"x": ROWS, "dtype": "int8", "block": (1, 2)},
 }
 

@@ -21,6 +21,7 @@ from tests.support.jagged_functions import (
     edges_of,
     function_for,
     functions,
+    multi_head,
     rectangular,
     rectangular_for,
     sequences_of,
@@ -131,6 +132,18 @@ def verify_rectangular(library, name, lengths, y_lengths, dtype="bfloat16", layo
     verify(library, function, pair, inputs_of(function, dtype), offsets, layout)
 
 
+def verify_heads(library, heads, lengths, longest, layout=ROWS):
+    """What no sequence owns, or lies past the cut, is NaN."""
+    edges = edges_of(lengths)
+    function = multi_head(heads, int(edges[-1]) + 2, 72, 40, longest)
+    values, unread = inputs_of(function, "bfloat16"), np.ones(edges[-1] + 2, bool)
+    for sequence in sequences_of(unread, edges):
+        sequence[:longest] = False
+    for array in values:
+        array[:, unread] = np.nan
+    verify(library, function, edges, values, layout=layout)
+
+
 class PoisonedMemory:
     @pytest.fixture(autouse=True)
     def _poison_results_and_scratch(self, monkeypatch):
@@ -162,7 +175,7 @@ class JaggedContract(PoisonedMemory):
         "name", [*ON_GROUPED_MATMUL, "block_products", "apply_blocks", "dense_attention"]
     )
     def test_tf32(self, library, name):
-        edges = edges_of((33, 0, 70, 1))
+        edges = edges_of((33, 0, 70, 9))
         function = function_for(name, edges, d=70, n=66, precision="tf32")
         # tf32 has float16's digits, and here the scores' factors are rounded too.
         verify(library, function, edges, inputs_of(function, "float32"), rounded_as="float16")
@@ -324,6 +337,28 @@ class JaggedContract(PoisonedMemory):
         function = function_for(name, edges)
         (x,) = inputs_of(function, "bfloat16")
         verify(library, function, edges, [(widen(x) + shift).astype(x.dtype)])
+
+    @pytest.mark.parametrize(("heads", "longest"), [(3, 131), (2, 66), (1, 66), (0, 66)])
+    def test_heads(self, library, heads, longest):
+        verify_heads(library, heads, LENGTHS, longest)
+
+    @pytest.mark.parametrize("layout", [COLUMNS, Layout("rows", "shifted")], ids=str)
+    def test_heads_that_are_copied(self, library, layout):
+        verify_heads(library, 3, (9, 0, 20), 20, layout)
+
+    def test_heads_may_be_interleaved_or_shared(self, library):
+        edges = edges_of((70, 0, 9))
+        function = multi_head(3, 84, 72, 40, 70)
+
+        def heads_first(call):
+            return lambda o, q, k, v: call(o, q.swapaxes(0, 1), k.expand(3, -1, -1), v.swapaxes(0, 1))
+
+        viewed = function._replace(
+            shapes=[(84, 3, 72), (84, 72), (84, 3, 40)],
+            call=heads_first(function.call),
+            reference=heads_first(function.reference),
+        )
+        verify(library, viewed, edges, inputs_of(viewed, "bfloat16"))
 
     def test_bias_can_mask(self, library):
         edges = edges_of((150, 3))

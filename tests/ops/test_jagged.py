@@ -11,9 +11,16 @@ from dsl_kernels import jit
 from dsl_kernels.jagged import specs
 from planner import InvalidProblemError, UnsupportedError, jagged
 from planner.ops.device_rows import DeviceRows
-from tests.contracts.jagged import JaggedContract, inputs_of, verify_named
+from tests.contracts.jagged import (
+    JaggedContract,
+    inputs_of,
+    verify,
+    verify_heads,
+    verify_named,
+    verify_rectangular,
+)
 from tests.support.arrays import library_named
-from tests.support.jagged_functions import NAMES, TILED, edges_of, function_for
+from tests.support.jagged_functions import NAMES, RECTANGULAR, TILED, edges_of, function_for, multi_head
 from tests.support.pretended_tensors import pretended_tensors
 
 
@@ -29,6 +36,27 @@ class TestContract(JaggedContract):
 @pytest.mark.parametrize("name", NAMES)
 def test_numpy(name):
     verify_named(library_named("numpy"), name, "bfloat16", (300, 0, 5), d=8, n=3)
+
+
+def test_numpy_rectangles_and_heads():
+    verify_heads(library_named("numpy"), 2, (9, 0, 5), 7)
+    for name in RECTANGULAR:
+        verify_rectangular(library_named("numpy"), name, (9, 0, 5), (2, 3, 7))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_heads_in_other_types(library, dtype):
+    function = multi_head(2, 20, 5, 3, 7)
+    verify(library, function, edges_of((9, 0, 5)), inputs_of(function, dtype))
+
+
+@pytest.mark.parametrize(
+    ("heads", "rows", "message"), [(2**16, 1, "65536 heads"), (2, 2**30, "in all its heads")]
+)
+def test_limits_of_heads(heads, rows, message):
+    q = np.broadcast_to(1.0, (heads, rows, 1))
+    with pytest.raises(UnsupportedError, match=message):
+        jagged.multi_head_jagged_flash_attention(q, q, q, [0, 1], 1)
 
 
 def _small(name, dtype="float64"):
@@ -148,6 +176,9 @@ def _rectangles(y_offsets, **keywords):
             "for float32 alone; leave it out with float64",
         ),
         (lambda: jagged.jagged_flash_attention_basic(X, X, X, OFFSETS, 0), "max_seq_len is 0"),
+        (lambda: jagged.multi_head_jagged_flash_attention(X, X, X, OFFSETS, 3), r"must be \(H, T, D\)"),
+        (lambda: jagged.multi_head_jagged_flash_attention(DENSE, DENSE, DENSE[1:], [0, 3], 3), "v has shape"),
+        (lambda: jagged.multi_head_jagged_flash_attention(*[DENSE] * 3, OFFSETS, 3), "must lie in 0..3"),
         (lambda: jagged.jagged_dense_flash_attention(X, *[DENSE[:, :2]] * 3, OFFSETS), "v has shape"),
         (
             lambda: jagged.jagged_dense_flash_attention(X, DENSE[:, :2], X, DENSE[:, :2], OFFSETS),
@@ -228,6 +259,7 @@ def test_out_would_drop_the_graph():
         specs.Tiles(
             "blocks", "bfloat16", specs.tile_shape("blocks", "bfloat16", 64, False), rectangular=True
         ),
+        specs.Tiles("attend", "bfloat16", specs.tile_shape("attend", "bfloat16", 64, False), multi_head=True),
         specs.Tiles("scores", "bfloat16", specs.tile_shape("scores", "bfloat16", 64, False)),
         specs.Tiles(
             "scores_grad", "float32", specs.tile_shape("scores_grad", "float32", 64, False), deep=True

@@ -170,7 +170,7 @@ def test_every_function_at_new_lengths(gpu, name, monkeypatch):
             for rows in (200, 201, 202, 203, 204, 205, 206, 207, 5000, 11, 1, 2, 129, 600_000 // 50)
         ]
     copies_rows = name in ("jagged jagged_bmm", "moe with a quantised weight")  # They are unaligned here.
-    assert all(counts[5:8]) or copies_rows
+    assert all(counts[5:8]) or copies_rows or "multi-head" in name  # whose rows are not its first axis
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -133,6 +133,15 @@ def _jagged(name):
     )
 
 
+def _multi_head():
+    function = jagged_functions.multi_head(2, "T", 8, 6, 3)
+    return Case(
+        lambda *tensors: function.call(tensors[-1], *tensors[:-1]),
+        lambda *tensors: function.reference(tensors[-1].tolist(), *tensors[:-1]),
+        (*function.shapes, "offsets"),
+    )
+
+
 def _rectangular(name):
     """Only y's rows vary."""
     function, marked = (jagged_functions.rectangular(name, 9, rows, AREA, 5) for rows in (ROWS, "T"))
@@ -273,6 +282,7 @@ CASES = {
         if name not in ("column_softmax", "attention")
     },
     **{f"jagged rectangular {name}": _rectangular(name) for name in jagged_functions.RECTANGULAR},
+    "jagged multi-head attention": _multi_head(),
     "jagged softmax with a cut": Case(
         partial(planner.jagged.jagged_softmax, max_seq_len=2), _cut_softmax, (A, "offsets"), casts=False
     ),

@@ -189,6 +189,23 @@ def function_for(name, edges, d=72, n=40, **keywords):
     return functions(len(sides), int(edges[-1]) + 2, area, int(sides.max(initial=0)), d, n, **keywords)[name]
 
 
+def multi_head(heads, rows, d, n, longest, **keywords):
+    def reference(edges, q, k, v):
+        out = v.new_zeros(v.shape)
+        for begin, end in pairwise(edges):
+            kept = slice(begin, min(end, begin + longest))
+            out[:, kept] = (q[:, kept] @ k[:, kept].mT).softmax(2) @ v[:, kept] / longest
+        return out
+
+    return Function(
+        [(heads, rows, d), (heads, rows, d), (heads, rows, n)],
+        lambda o, *qkv: jagged.multi_head_jagged_flash_attention(*qkv, o, longest, **keywords),
+        reference,
+        False,
+        (2 * max(d, 1) ** -0.5,),
+    )
+
+
 RECTANGULAR = ["block_products", "apply_blocks"]
 
 

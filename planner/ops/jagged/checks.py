@@ -5,6 +5,7 @@ from numbers import Real
 from typing import Any, Final
 
 from dsl_kernels.elements import FP8, ITEMSIZE
+from dsl_kernels.jagged.specs import MAX_HEADS
 from planner.arrays.modes import is_traced_size, surely
 from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.model.problem import MAX_EXTENT
@@ -40,6 +41,13 @@ def expect_count(name: str, value: Any, least: int = 0, most: int = _LONGEST_AXI
     if surely(value > most):
         raise UnsupportedError(f"{name} is {value}; the limit is {most}")
     return value if is_a(value, int, Symbol) else int(value)
+
+
+def expect_heads(heads: Any, rows: Any) -> None:
+    if surely(heads > MAX_HEADS):
+        raise UnsupportedError(f"q has {heads} heads; the limit is {MAX_HEADS}")
+    if surely(heads * rows > _LONGEST_AXIS):
+        raise UnsupportedError(f"q has {heads * rows} rows in all its heads; the limit is {_LONGEST_AXIS}")
 
 
 def expect_cut(max_seq_len: Any) -> Any:

@@ -38,10 +38,11 @@ _REDUCED_BYTES = 128  # of each row, for each thread block
 def _strip(*parts: Part) -> int:
     """The most adjacent elements that a thread can move at a time in all of these."""
     strip = _CHUNK // max(ITEMSIZE[part.dtype] for part in parts)
-    for _, dtype, view, _ in parts:
+    for _, dtype, view, *_ in parts:
         if view.column != 1 or view.width == OWN:
             return 1
-        strip = gcd(strip, view.address // ITEMSIZE[dtype], view.sequence, view.begin, view.row, view.width)
+        steps = view.head, view.sequence, view.begin, view.row
+        strip = gcd(strip, view.address // ITEMSIZE[dtype], *steps, view.width)
     return strip
 
 
@@ -96,10 +97,10 @@ class DeviceSequences(Sequences):
             )
         if out.size and self.extent.cut != UNCUT:  # a kernel zeroes only what lies around the sequences
             self.zeroed(out.array)
-        return Work(self._table(tile), items, groups, out.view, out.size)
+        return Work(self._table(tile), items, groups, out.view, out.size, out.heads)
 
     def _launch(self, spec: Any, arguments: Any) -> None:
-        if arguments.work.items * arguments.work.groups:
+        if arguments.work.items * arguments.work.groups * arguments.work.heads:
             self.primitives.launch(spec, arguments)
 
     def lengthen(self, out: Array) -> None:
@@ -121,7 +122,7 @@ class DeviceSequences(Sequences):
         self.primitives.launch(specs.Overlay(left.dtype, out.dtype), arguments)
 
     def reduce(self, mode: Reduction, out: Part, *operands: Part, rowwise: bool = False) -> None:
-        _, dtype, view, _ = operands[0]
+        _, dtype, view, *_ = operands[0]
         if view.blocked:
             spec = specs.Lines(mode, dtype, 1, 4 if rowwise else _BLOCK_LINES, rowwise, unroll=8)
             work = self._work(out, _BLOCK_LINES, _BLOCK_LINES // spec.across)
@@ -143,11 +144,12 @@ class DeviceSequences(Sequences):
             return part
         pitch = ceil_div(max(view.width, 1), strip) * strip
         if view.height == OWN:
-            copy = self.rows(self.primitives.empty((self.extent.rows, pitch), part.dtype))
+            copy = self.heads(self.primitives.empty((part.heads, self.extent.rows, pitch), part.dtype))
         else:
             copy = self.dense(self.primitives.empty((self.count, view.height, pitch), part.dtype))
         copy = copy.changed(width=view.width)
-        self.combine("copy", copy, part)
+        for head in range(part.heads):
+            self.combine("copy", copy.of_head(head), part.of_head(head))
         return copy
 
     def _tiles(self, mode: Mode, out: Part, parts: dict[str, Part], divisor: int = 1, **options: Any) -> None:
@@ -158,7 +160,7 @@ class DeviceSequences(Sequences):
         deep = mode != "blocks" and (depth > shape.depth or ITEMSIZE[dtype] > 2)
         work = self._work(out, shape.outer, max(ceil_div(out.view.width, shape.depth), 1))
         arguments = specs.TilesArguments(work, divisor=divisor, **views)
-        options.update(wide=out.dtype != dtype, rectangular=self._inner is not None)
+        options.update(wide=out.dtype != dtype, rectangular=self._inner is not None, multi_head=out.heads > 1)
         self._launch(specs.Tiles(mode, dtype, shape, deep, **options), arguments)
 
     def block_products(self, out: Part, left: Part, right: Part, tf32: bool) -> None:

@@ -55,13 +55,14 @@ class HostSequences(Sequences):
         self._sides = (np.diff(boundaries).astype(np.int64) - extent.trim).clip(min=0)
 
     def _matrices(self, out: Part, *others: Part) -> Iterator[list[np.ndarray]]:
-        """For each sequence that is not empty, a view of each part."""
+        """For each head of each sequence that is not empty, a view of each part."""
         if out.size:
             self.zeroed(out.array)
-        start = 0
+        start, heads = 0, [[part.of_head(head) for part in (out, *others)] for head in range(out.heads)]
         for sequence in map(int, np.flatnonzero(self._sides)):
             begin, side = int(self._boundaries[sequence]), int(self._sides[sequence])
-            yield [self._matrix(part, sequence, begin, start, side, side) for part in (out, *others)]
+            for parts in heads:
+                yield [self._matrix(part, sequence, begin, start, side, side) for part in parts]
             start += side * side
 
     def _matrix(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Final, Literal, NamedTuple
 
@@ -22,7 +23,8 @@ class Part(NamedTuple):
     array: Array  # keeps the memory alive
     dtype: str
     view: View
-    size: int = 0  # as a result, the elements of the array, in which all that no sequence owns is zeroed
+    size: int = 0  # as a result, the elements of a head, in which all that no sequence owns is zeroed
+    heads: int = 1
 
     def transposed(self) -> Part:
         return self._replace(view=self.view.transposed())
@@ -30,7 +32,10 @@ class Part(NamedTuple):
     def changed(self, skipped: int = 0, **fields: int) -> Part:
         """Another view of the array, which starts `skipped` elements later."""
         address = self.view.address + skipped * ITEMSIZE[self.dtype]
-        return Part(self.array, self.dtype, self.view._replace(address=address, **fields))
+        return Part(self.array, self.dtype, self.view._replace(address=address, **fields), 0, self.heads)
+
+    def of_head(self, head: int) -> Part:
+        return self.changed(head * self.view.head, head=0)._replace(heads=1)
 
 
 class Attention(NamedTuple):
@@ -66,6 +71,13 @@ class Extent(NamedTuple):
     cut: int
 
 
+def _view_of_rows(address: int, shape: Sequence[int], strides: Sequence[int]) -> View:
+    width = (*shape, 1)[1]
+    # An axis of one element may have any stride, and zeroing needs a result's true pitch.
+    row, column = strides[0] if shape[0] > 1 else width, strides[1] if width > 1 else 1
+    return View(address, 0, row, row, column, width=width)
+
+
 class Sequences(ABC):
     """Given `inner` sequences, the two block products take `right` and `values` from those."""
 
@@ -75,10 +87,13 @@ class Sequences(ABC):
     def rows(self, array: Array) -> Part:
         """Of an array (T,) or (T, D)."""
         dtype, shape, strides, _, address = self.primitives.library.describe(array)
-        width = (*shape, 1)[1]
-        # An axis of one element may have any stride, and zeroing needs a result's true pitch.
-        row, column = strides[0] if shape[0] > 1 else width, strides[1] if width > 1 else 1
-        return Part(array, dtype, View(address, 0, row, row, column, width=width), prod(shape))
+        return Part(array, dtype, _view_of_rows(address, shape, strides), prod(shape))
+
+    def heads(self, array: Array) -> Part:
+        """Of an array (H, T) or (H, T, D), which only attention takes."""
+        dtype, (heads, *shape), (step, *strides), _, address = self.primitives.library.describe(array)
+        view = _view_of_rows(address, shape, strides)._replace(head=step if heads > 1 else 0)
+        return Part(array, dtype, view, prod(shape), heads)
 
     def dense(self, array: Array) -> Part:
         """Of an array (B, L) or (B, L, D)."""

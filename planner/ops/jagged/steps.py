@@ -188,36 +188,49 @@ def difference_sums(batch: Batch, as_minuend: Array, as_subtrahend: Array, grad:
     each.reduce("sum", each.rows(each.zeroed(as_subtrahend)).changed(1), blocks)
 
 
+def has_dense_keys(q: Array, k: Array) -> bool:
+    """Otherwise both are rows, with or without an axis of heads."""
+    return k.ndim > q.ndim
+
+
+_AsPart = Callable[[Array], Part]
+
+
 def _attention(
     batch: Batch, q: Array, k: Array, v: Array, bias: Array, statistics: Array, numbers: Sequence[Any]
-) -> tuple[Sequences, Callable[[Array], Part], Attention]:
-    """Where `k` is dense, its columns are the queries and the rows of `q` the keys. Else `bias` is unused."""
+) -> tuple[Sequences, _AsPart, _AsPart, Attention]:
+    """Also gives what makes parts of arrays with a row for each query, and for each key.
+
+    Where `k` is dense, its columns are the queries and the rows of `q` the keys. Else `bias` is unused.
+    """
     options = numbers[0], bool(numbers[1]), bool(numbers[2])  # divisor, masked, tf32
-    if k.ndim == 2:
-        each = batch.over(q.shape[0])
-        parts = (each.rows(q), each.rows(k), each.rows(v), None, each.rows(statistics))
-        return each, each.rows, Attention(*parts, *options)
+    if not has_dense_keys(q, k):
+        each = batch.over(q.shape[-2])
+        part = each.rows if q.ndim == 2 else each.heads
+        return each, part, part, Attention(part(q), part(k), part(v), None, part(statistics), *options)
     each = batch.over(q.shape[0], room=("attn_bias", bias.shape[1]))
     queries, turned = each.dense(k).transposed(), each.dense(bias).transposed()
     dense = Attention(queries, each.rows(q), each.rows(v), turned, each.dense(statistics), *options)
-    return each, each.dense, dense
+    return each, each.dense, each.rows, dense
 
 
 def _attended(offsets: Array, q: Array, k: Array, v: Array, *others: Any) -> list[Result]:
-    queries = (q.shape[0],) if k.ndim == 2 else (k.shape[0], k.shape[2])
-    return [_like(v, *queries, v.shape[1]), ((*queries, 2), score_type(read_as(v), bool(others[-1])))]
+    queries = (k.shape[0], k.shape[2]) if has_dense_keys(q, k) else q.shape[:-1]
+    return [_like(v, *queries, v.shape[-1]), ((*queries, 2), score_type(read_as(v), bool(others[-1])))]
 
 
 @_step(_attended)
 def attend(batch: Batch, out: Array, statistics: Array, q: Array, k: Array, v: Array, *others: Any) -> None:
     bias, options = others[:-3], others[-3:]
-    each, of_queries, attention = _attention(batch, q, k, v, bias[0] if bias else None, statistics, options)
+    each, of_queries, _, attention = _attention(
+        batch, q, k, v, bias[0] if bias else None, statistics, options
+    )
     each.attend(of_queries(out), attention)
 
 
 def _attention_gradients(offsets: Array, *arguments: Any) -> list[Result]:
     q, k, *others = arguments[3:-3]
-    turned = k.shape if k.ndim == 2 else (k.shape[0], k.shape[2], k.shape[1])
+    turned = (k.shape[0], k.shape[2], k.shape[1]) if has_dense_keys(q, k) else k.shape
     return [_like(q), _like(k, *turned), *map(_like, others)]
 
 
@@ -227,7 +240,9 @@ def attend_backward(batch: Batch, *arguments: Any) -> None:
     arrays, options = arguments[:-3], arguments[-3:]
     inputs = (len(arrays) - 3) // 2
     gradients, (grad, out, statistics, q, k, v, *bias) = arrays[:inputs], arrays[inputs:]
-    each, of_queries, attention = _attention(batch, q, k, v, bias[0] if bias else None, statistics, options)
+    each, of_queries, of_keys, attention = _attention(
+        batch, q, k, v, bias[0] if bias else None, statistics, options
+    )
     rows, queries = batch.rows, prod(out.shape[:-1])
     if dtype_of(out) == SHORT_RANGE:  # It may have underflowed, and the deltas multiply it by the gradient.
         out, spare = (rows.empty(array.shape, dtype_of(statistics)) for array in (out, statistics))
@@ -235,7 +250,7 @@ def attend_backward(batch: Batch, *arguments: Any) -> None:
     grad, numbers = rows.contiguous(grad), rows.owners(Segments(queries, length=1), queries)
     left, right = (rows.contiguous(array).reshape(queries, out.shape[-1]) for array in (grad, out))
     deltas = rows.dot(left, numbers, right, numbers, dtype_of(statistics)).reshape(out.shape[:-1])
-    q_grad, k_grad, v_grad = each.rows(gradients[0]), of_queries(gradients[1]), each.rows(gradients[2])
+    q_grad, k_grad, v_grad = of_keys(gradients[0]), of_queries(gradients[1]), of_keys(gradients[2])
     if bias:
         targets = Gradients(k_grad, q_grad, v_grad, each.dense(each.zeroed(gradients[3])).transposed())
     else:

@@ -11,6 +11,7 @@ from tests.contracts.jagged import (
     assert_close,
     inputs_of,
     verify,
+    verify_heads,
     verify_named,
     verify_rectangular,
 )
@@ -24,6 +25,7 @@ from tests.support.jagged_functions import (
     edges_of,
     function_for,
     functions,
+    multi_head,
     rectangular,
 )
 
@@ -85,6 +87,16 @@ class TestOnTheDevice(PoisonedMemory):
         offsets = put(library, np.array([0, 9, 12, 2**40, 2**41]))
         verify(library, function, np.array([0, 9, 12, 12, 12]), inputs_of(function, "bfloat16"), offsets)
 
+    @pytest.mark.sanitize
+    def test_heads_of_a_few_sequences(self, library):
+        verify_heads(library, 2, (67, 0, 3), 66)
+
+    @pytest.mark.sanitize
+    def test_tf32_of_a_few_sequences(self, library):
+        edges = edges_of((35, 0, 3))
+        function = function_for("block_products", edges, precision="tf32")
+        verify(library, function, edges, inputs_of(function, "float32"))
+
     def test_many_rectangular_blocks(self, library):
         verify_rectangular(library, "block_products", [2, 0, 1, 5, 3] * 250, [1, 4, 0, 3, 7] * 250)
 
@@ -137,6 +149,18 @@ def test_replay_follows_new_offsets_of_rectangular_blocks(library, name):
     replay()
     expected = function.reference(after, *(torch.from_numpy(widen(v)) for v in values))
     assert_close(library.read(result), expected.numpy(), exact=True)
+
+
+def test_replay_follows_new_offsets_of_heads(library):
+    function, after = multi_head(2, 85, 72, 40, 66), edges_of((0, 70, 3))
+    values = inputs_of(function, "bfloat16")
+    offsets = Guarded(library, (4,), np.int64, values=edges_of((40, 40, 0)))
+    arrays = [put(library, v) for v in values]
+    replay, result = library.capture(lambda: function.call(offsets.array, *arrays))
+    offsets.fill(after)
+    replay()
+    expected = function.reference(after, *(torch.from_numpy(widen(v)) for v in values))
+    assert_close(library.read(result), expected.numpy(), exact=False)
 
 
 def test_tf32_rounds_to_nearest_and_only_when_asked(library):
