@@ -7,11 +7,14 @@
 from collections.abc import Sequence
 from typing import Any
 
+from dsl_kernels.rows.specs import accumulator
 from planner import arrays
 from planner.api.products import grouped_matmul
-from planner.arrays.modes import needs_torch, uncompiled
+from planner.arrays.modes import is_tensor, needs_torch, uncompiled
+from planner.arrays.operations import cast
 from planner.model.errors import InvalidProblemError
 from planner.model.problem import MAX_EXTENT
+from planner.ops.adoption import adopt, rows_of
 from planner.ops.checks import dtype_of, expect_flag
 from planner.ops.jagged import running
 from planner.ops.jagged.batch import count_sequences, expect_same_count, size_of
@@ -28,6 +31,7 @@ from planner.ops.jagged.checks import (
     expect_padding,
     given_total,
 )
+from planner.ops.jagged.steps import read_as
 from planner.ops.repeats import replayed
 from planner.ops.rows import Array
 
@@ -38,6 +42,26 @@ def _autocast(*operands: Array) -> tuple[Array, ...]:
     from planner.autograd.glue import autocast
 
     return tuple(autocast(operand) for operand in operands)
+
+
+def _cast(array: Array, dtype: str) -> Array:
+    """A tensor's own cast has a gradient, and CuPy's would flush subnormals."""
+    return cast(array, dtype) if is_tensor(array) else rows_of(array).cast(array, dtype)
+
+
+def _widened(q: Array, k: Array, v: Array) -> list[Array]:
+    """In one type, to which none of them is rounded."""
+    operands = [q, k, v]
+    if read_as(q) == read_as(k) == read_as(v):
+        return operands
+    if needs_torch(q, k, v):
+        from planner.autograd.glue import admit
+
+        admit({"q": q, "k": k, "v": v}, None)
+    else:
+        operands = adopt(q=q, k=k, v=v)[1:]
+    dtype = accumulator(dtype_of(q), dtype_of(k), dtype_of(v))
+    return [_cast(operand, dtype) for operand in operands]
 
 
 def _run(
@@ -313,11 +337,15 @@ def jagged_dense_flash_attention(
 
     The scores are q_i @ k[i] + attn_bias[i, :n_i], for `q` (T, D), `k` (B, D, N), `v` (T, Dv) and `attn_bias`
     (B, L, N). An empty sequence gives zeros, and so does a column whose scores are all -inf.
+    The arrays may have different float types, and the result has that of `q`.
     """
     q, k, v = _autocast(q, k, v)
     expect_array("q", q, FLOATS, ("T", "D"))
-    expect_array("k", k, (dtype_of(q),), (count_sequences(offsets), q.shape[1], "N"))
-    expect_array("v", v, (dtype_of(q),), (q.shape[0], "Dv"))
+    expect_array("k", k, FLOATS, (count_sequences(offsets), q.shape[1], "N"))
+    expect_array("v", v, FLOATS, (q.shape[0], "Dv"))
     expect_array("attn_bias", attn_bias, FLOATS, (k.shape[0], "L", k.shape[2]))
+    dtype = read_as(q)
+    q, k, v = _widened(q, k, v)
     given = {"q": q, "k": k, "v": v, "attn_bias": attn_bias}
-    return _run("attend", given, offsets, [1, False, allows_tf32(precision, q)], cut=max_seq_len)[0]
+    result = _run("attend", given, offsets, [1, False, allows_tf32(precision, q)], cut=max_seq_len)[0]
+    return result if dtype_of(result) == dtype else _cast(result, dtype)

@@ -144,6 +144,14 @@ def verify_heads(library, heads, lengths, longest, layout=ROWS):
     verify(library, function, edges, values, layout=layout)
 
 
+def verify_mixed_attention(library, dtypes):
+    """Each gradient is as exact as its own type, so no operand was rounded to another's."""
+    edges = edges_of((33, 0, 70, 2))
+    function = function_for("dense_attention", edges, d=70, n=66)
+    values = [inputs_of(function, dtype)[at] for at, dtype in enumerate((*dtypes, "float64"))]
+    verify(library, function, edges, values)
+
+
 class PoisonedMemory:
     @pytest.fixture(autouse=True)
     def _poison_results_and_scratch(self, monkeypatch):
@@ -359,6 +367,12 @@ class JaggedContract(PoisonedMemory):
             reference=heads_first(function.reference),
         )
         verify(library, viewed, edges, inputs_of(viewed, "bfloat16"))
+
+    @pytest.mark.parametrize(
+        "dtypes", [("bfloat16", "float64", "float32"), ("float64", "float16", "bfloat16")], ids=str
+    )
+    def test_dense_attention_of_different_types(self, library, dtypes):
+        verify_mixed_attention(library, dtypes)
 
     def test_bias_can_mask(self, library):
         edges = edges_of((150, 3))

@@ -16,6 +16,7 @@ from tests.contracts.jagged import (
     inputs_of,
     verify,
     verify_heads,
+    verify_mixed_attention,
     verify_named,
     verify_rectangular,
 )
@@ -36,6 +37,22 @@ class TestContract(JaggedContract):
 @pytest.mark.parametrize("name", NAMES)
 def test_numpy(name):
     verify_named(library_named("numpy"), name, "bfloat16", (300, 0, 5), d=8, n=3)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float16", "bfloat16", "float16"), ("float32", "float8_e4m3fn", "float64")], ids=str
+)
+def test_numpy_attention_of_different_types(dtypes):
+    verify_mixed_attention(library_named("numpy"), dtypes)
+
+
+def test_attention_of_different_types_compiles_into_one_graph():
+    function, offsets, (q, k, v, bias) = _small("dense_attention")
+    arrays = [q.detach().bfloat16().requires_grad_(), k.detach().float().requires_grad_(), v, bias]
+    compiled = torch.compile(function.call, backend="aot_eager", fullgraph=True)
+    results = [call(offsets, *arrays) for call in (function.call, compiled)]
+    eager, traced = ([out, *torch.autograd.grad(out.sum(), arrays)] for out in results)
+    torch.testing.assert_close(traced, eager, rtol=0, atol=0)
 
 
 def test_numpy_rectangles_and_heads():

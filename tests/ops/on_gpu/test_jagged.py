@@ -12,6 +12,7 @@ from tests.contracts.jagged import (
     inputs_of,
     verify,
     verify_heads,
+    verify_mixed_attention,
     verify_named,
     verify_rectangular,
 )
@@ -96,6 +97,9 @@ class TestOnTheDevice(PoisonedMemory):
         edges = edges_of((35, 0, 3))
         function = function_for("block_products", edges, precision="tf32")
         verify(library, function, edges, inputs_of(function, "float32"))
+
+    def test_cupy_attention_of_different_types(self):
+        verify_mixed_attention(library_named("cupy"), ("bfloat16", "float64", "float32"))
 
     def test_many_rectangular_blocks(self, library):
         verify_rectangular(library, "block_products", [2, 0, 1, 5, 3] * 250, [1, 4, 0, 3, 7] * 250)
