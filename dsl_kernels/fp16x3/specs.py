@@ -60,6 +60,7 @@ class PassSpec:
     is_complex: bool
     limited: bool = False
     conjugated: str = ""  # Which of a and b. Each pass is given only the fields that it needs.
+    is_shared: bool = False  # B's rows are A's, so they are read once and have A's records.
     triangle: str | None = None  # No other element's sums exist.
     epilogue: EpilogueSpec | None = None
     is_hermitian: bool = False

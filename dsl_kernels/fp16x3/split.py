@@ -5,7 +5,7 @@ from typing import Any
 
 import cutlass
 from cuda.bindings.driver import CUstream
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from dsl_kernels import chunks, passes, ptx
 from dsl_kernels.epilogue import complexes, numbers
@@ -35,7 +35,7 @@ def launch(
 
 def _launch(body: Any, run: int, spec: PassSpec, layout: Layout, *arguments: Any) -> None:
     *addresses, stream = arguments
-    pieces = count_of(layout.k, run) * _row_blocks(layout) * layout.entries
+    pieces = count_of(layout.k, run) * _row_blocks(spec, layout) * layout.entries
     teams = 4 // spec.parts
     passes.launch(
         body,
@@ -50,8 +50,9 @@ def _launch(body: Any, run: int, spec: PassSpec, layout: Layout, *arguments: Any
     )
 
 
-def _row_blocks(layout: Layout) -> Int64:
-    return count_of(layout.a.rows, ROWS) + count_of(layout.b.rows, ROWS)
+def _row_blocks(spec: PassSpec, layout: Layout) -> Int64:
+    a_blocks = count_of(layout.a.rows, ROWS)
+    return a_blocks if spec.is_shared else a_blocks + count_of(layout.b.rows, ROWS)
 
 
 class _Thread:
@@ -60,7 +61,7 @@ class _Thread:
     def __init__(
         self, piece: Piece, spec: PassSpec, layout: Layout, a: Int64, b: Int64, run: int, abreast: int
     ) -> None:
-        number, block, self.entry = unravel(piece.index, count_of(layout.k, run), _row_blocks(layout))
+        number, block, self.entry = unravel(piece.index, count_of(layout.k, run), _row_blocks(spec, layout))
         a_blocks = count_of(layout.a.rows, ROWS)
         self.is_a = block < a_blocks
         self.side = side = Side(
@@ -117,11 +118,26 @@ def _measure(piece: Piece, spec: PassSpec, layout: Layout, a: Int64, b: Int64, s
 
 def _split(piece: Piece, spec: PassSpec, layout: Layout, a: Int64, b: Int64, scratch: Int64) -> None:
     thread = _Thread(piece, spec, layout, a, b, RUN, _ABREAST_TO_SPLIT)
-    side, half_bytes = thread.side, count_of(layout.k, RUN) * (2 * RUN)
-    shift = shift_of(ptx.load_bits(4, record_address(scratch, side, thread.entry, thread.row), thread.inside))
-    products = [[scaled(value[part], shift) for value in thread.values] for part in range(spec.parts)]
+    record = record_address(scratch, thread.side, thread.entry, thread.row)
+    shift = shift_of(ptx.load_bits(4, record, thread.inside))
+    parts = [[scaled(value[part], shift) for value in thread.values] for part in range(spec.parts)]
+    _store(thread, parts, thread.is_a, thread.side, spec, layout, scratch)
+    if spec.is_shared:
+        _store(thread, parts, Boolean(False), layout.b, spec, layout, scratch)
+
+
+def _store(
+    thread: _Thread,
+    scaled_parts: list[list[Float32]],
+    is_a: Boolean,
+    side: Side,
+    spec: PassSpec,
+    layout: Layout,
+    scratch: Int64,
+) -> None:
+    products, half_bytes = list(scaled_parts), count_of(layout.k, RUN) * (2 * RUN)
     if spec.conjugated:
-        sign = ptx.select(thread.is_a, *(Float32(-1 if name in spec.conjugated else 1) for name in "ab"))
+        sign = ptx.select(is_a, *(Float32(-1 if name in spec.conjugated else 1) for name in "ab"))
         products[1] = [imag * sign for imag in products[1]]
     if spec.is_complex:
         products.append([rounded("add", *parts) for parts in zip(*products, strict=True)])
@@ -130,9 +146,7 @@ def _split(piece: Piece, spec: PassSpec, layout: Layout, a: Int64, b: Int64, scr
         address = (
             scratch + side.halves_at + line * 2 * half_bytes + thread.start * 2 + Int64(thread.lane * 16)
         )
-        high_at, low_at = (
-            address + ptx.select(thread.is_a == first, half_bytes, 0) for first in (True, False)
-        )
+        high_at, low_at = (address + ptx.select(is_a == first, half_bytes, 0) for first in (True, False))
         for first in range(0, len(values), _PER_CHUNK):
             pairs = [_halves(values[at], values[at + 1]) for at in range(first, first + _PER_CHUNK, 2)]
             for start, words in zip((high_at, low_at), zip(*pairs, strict=True), strict=True):

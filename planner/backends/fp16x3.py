@@ -110,7 +110,8 @@ class _Job(NamedTuple):
 
         def side(which: int, operand: Operand) -> Side:
             entry, row, term = (stride * operand.itemsize for stride in operand.strides)
-            return Side(rows[which], entry, row, term, starts[which], starts[2 + which])
+            records_at = starts[0 if problem.symmetric else which]
+            return Side(rows[which], entry, row, term, records_at, starts[2 + which])
 
         a, b = side(0, problem.a), side(1, problem.b.transposed())
         return Layout(entries, problem.k, a, b, starts[4], starts[5], pitch, self.device.sm_limit), starts[6]
@@ -138,7 +139,7 @@ class _Job(NamedTuple):
         repair = replace(self.spec, triangle=problem.triangle)
         finish = replace(repair, conjugated="", epilogue=epilogue, is_hermitian=problem.is_hermitian)
         return [
-            specs.kernel("split", self.spec, arch),
+            specs.kernel("split", replace(self.spec, is_shared=problem.symmetric), arch),
             *(gemm.kernel(self.gemm_spec(is_main), arch) for is_main in (False, True)),
             specs.kernel("repair", repair, arch),
             specs.kernel("finish", finish, arch),
@@ -159,8 +160,9 @@ class _Job(NamedTuple):
             seconds += max(arithmetic, cost.memory_seconds(int(share * halves) + sums, device))
         operands = problem.batch[0] * (problem.m + problem.n) * problem.k * problem.a.itemsize
         others = cost.traffic(problem) - problem.bytes_of("a") - problem.bytes_of("b")
+        reads = 1 if problem.symmetric else 2  # of both operands' bytes
         passes = cost.memory_seconds(
-            2 * operands + halves + 2 * sums + int(others * problem.wanted_share), device
+            reads * operands + halves + 2 * sums + int(others * problem.wanted_share), device
         )
         return seconds + passes * cost.pass_slowdown(device)
 

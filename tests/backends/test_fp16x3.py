@@ -136,3 +136,17 @@ def test_its_kernels_compile_for_a_gpu_with_slow_float64_and_do_without_it():
     for code in (split, repair, finish):
         assert not any(f"{name}.f64" in code or f"{name}.rn.f64" in code for name in ("add", "mul", "fma"))
         assert ".ftz" not in code
+
+
+def test_a_symmetric_product_reads_its_operand_once_for_both_sides():
+    pytest.importorskip("cutlass")
+    a = Array((500, 300), "float32")
+    with pretended_gpu() as launched:
+        for address in (a.address, None):
+            b = Array((300, 500), "float32", (1, 300), address)
+            planner.matmul(a, b, out=Array((500, 500), "float32"), triangle="lower", backend="fp16x3")
+    (shared, (one, *_)), (apart, (two, *_)) = launched[::5]
+    assert one.a.records_at == one.b.records_at and two.a.records_at != two.b.records_at
+    once, twice = jit.ptx(shared), jit.ptx(apart)
+    assert once.count("ld.global") == twice.count("ld.global")
+    assert once.count("st.global") == 2 * twice.count("st.global") > 0

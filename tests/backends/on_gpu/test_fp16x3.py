@@ -125,6 +125,7 @@ def test_a_product_with_its_own_transpose_is_exactly_symmetric():
     a = mixed("float32", 531)[0]
     Structured("cupy", a).verify("fp16x3")
     Structured("cupy", a, bias=draw(3, 531)).verify("fp16x3")
+    Structured("cupy", mixed("float32", 70, batch=(3,))[0]).verify("fp16x3")
 
 
 def test_conjugates_and_hermitian_products():
@@ -134,6 +135,7 @@ def test_conjugates_and_hermitian_products():
     a[1] = b[:, 0]  # With the first row, it needs a native sum.
     for triangle in (None, "lower"):
         Structured("cupy", a, conjugate="a", triangle=triangle).verify("fp16x3")
+    Structured("cupy", a, conjugate="b", layouts={"out": COLUMNS}).verify("fp16x3")
 
 
 def test_new_row_counts():
