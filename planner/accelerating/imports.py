@@ -47,5 +47,5 @@ def after_import(names: Container[str], then: Callable[[str], None]) -> Iterator
     try:
         yield
     finally:
-        if finder in sys.meta_path:
+        if finder in (sys.meta_path or ()):  # It is None if the interpreter ends within the block.
             sys.meta_path.remove(finder)

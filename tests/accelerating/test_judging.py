@@ -1,5 +1,6 @@
 """Which calls take our route, on a pretended H100."""
 
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -9,6 +10,7 @@ import torch
 import planner
 from dsl_kernels import jit, resources
 from planner.accelerating import referee
+from planner.accelerating.imports import after_import
 from planner.accelerating.referee import COMPILING, UNPLANNED, Product
 from planner.gpu import driver
 from planner.running.plans import Plan
@@ -132,3 +134,12 @@ def test_a_large_layer_reaches_our_kernel_from_pytorchs_own_call(monkeypatch):
         y = torch.nn.functional.linear(x, w, bias)
     assert acceleration.report().rows == (("F.linear", 1, True, "cutlass, bfloat16"),)
     assert y.shape == x.shape and len(launched) == 1
+
+
+def test_the_watch_on_imports_may_end_after_the_import_system(monkeypatch):
+    """As when a program never stops `accelerate()`, and the interpreter collects it."""
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "meta_path", finders := [])
+        with after_import((), print):
+            sys.meta_path = None
+    assert len(finders) == 1
