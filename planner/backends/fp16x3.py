@@ -216,7 +216,7 @@ class Fp16x3Backend:
             return "it has nothing to gain on tf32, which is one product on tensor cores"
         if problem.form is not Form.DENSE:
             return "it runs dense and batched products, not grouped ones"
-        if problem.k not in DEPTHS:
+        if not DEPTHS[0] <= problem.k <= DEPTHS[-1]:  # `in` would walk the range for a traced size.
             return f"it keeps the bound of float32 for K from {DEPTHS[0]} to {DEPTHS[-1]}, not {problem.k}"
         if problem.batch_invariant:
             return "it wins only on many rows, and with batch_invariant their number may not decide the route"
