@@ -20,9 +20,9 @@ def _(inputs: Any) -> Tensor:
     return inputs.matrices.new_empty(inputs.sizes.shape, dtype=inputs.sizes.dtype)
 
 
-def computed(result: Tensor, triangle: str | None, sizes: Any) -> Tensor:
+def computed(result: Tensor, sides: Any, triangle: str | None, sizes: Any) -> Tensor:
     """Whether each element is, in a shape that broadcasts. A 2-D result has its groups' rows end to end."""
-    rows, columns = (torch.arange(extent, device=result.device) for extent in result.shape[-2:])
+    rows, columns = (torch.arange(extent, device=result.device) for extent in sides)
     if triangle:
         return columns <= rows[:, None] if triangle == "lower" else rows[:, None] <= columns
     sizes = sizes if sizes.device == result.device else _sizes_beside(result.detach(), sizes)
@@ -36,7 +36,8 @@ class PartialLayout(EpilogueLayout):
 
     def __init__(self, inputs: Any) -> None:
         super().__init__(inputs.a, inputs.b, None, False)
-        self._part = inputs.triangle, inputs.offsets
+        # Not the gradient's own sides: torch.compile cannot take a size that data decide from that.
+        self._part = (inputs.a.shape[-2], inputs.b.shape[-1]), inputs.triangle, inputs.offsets
 
     def owned_part(self, grad: Tensor) -> Tensor:
         return torch.where(computed(grad, *self._part), grad, 0)

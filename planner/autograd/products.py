@@ -148,7 +148,9 @@ def _run(arguments: Arguments, options: Options) -> Any:
 def _written(arguments: Arguments, options: Options, result: Tensor) -> Tensor:
     if options.triangle or options.grouped == BY_SIZES:
         result = torch.where(
-            computed(result, options.triangle, as_tensor(arguments.offsets)), result, arguments.out
+            computed(result, result.shape[-2:], options.triangle, as_tensor(arguments.offsets)),
+            result,
+            arguments.out,
         )
     return arguments.out.copy_(result)
 
