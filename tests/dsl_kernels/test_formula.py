@@ -37,4 +37,4 @@ def test_values_and_slopes_are_pytorchs(name):
 def test_only_backends_that_declare_an_index_are_weighed(target, routes):
     plan = plan_gathered(Spec((64, 256), "float16"), Spec((8, 256, 512), "float16"), 256, Options(), target)
     assert {candidate.backend.name for candidate in plan.estimates} == routes
-    assert plan.explain().count("it does not take index") == 3
+    assert plan.explain().count("it does not take index") == 4
