@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from dsl_kernels.formula import is_traced
 from dsl_kernels.operands import ADDENDS, FACTORS, C
@@ -15,6 +15,12 @@ from planner.checking.validation import Checked
 from planner.model.layouts import Layout
 from planner.model.problem import RAGGED_AXES, Form, Problem
 from planner.routing.chooser import Choice
+
+_NOTICEABLE: Final = 0.01
+_NOT_THE_LEAST: Final = (
+    "Why not the least time: nearby sizes share one choice among the likely candidates, and near ties go to "
+    "cuBLAS or to less scratch. tune() times the best few"
+)
 
 
 def duration(seconds: float) -> str:
@@ -68,6 +74,8 @@ def _report(checked: Checked, choice: Choice, chosen: Candidate, remarks: Sequen
     conclusions = [f"Winner: {chosen.backend.name} {chosen.config}, predicted {duration(chosen.seconds)}"]
     if chosen.measured:
         conclusions.append(f"Tuned: it was the fastest, at {duration(chosen.measured)}, on about this size")
+    elif any(c.seconds < (1 - _NOTICEABLE) * chosen.seconds for c in choice.candidates):
+        conclusions.append(_NOT_THE_LEAST)
     conclusions += [f"Accuracy: {chosen.guarantee}", f"Workspace: {chosen.scratch:,} bytes", *remarks]
     return _Report(f"{headline(chosen.problem)}, on {device.name}{share}", rows, choice.refusals, conclusions)
 

@@ -40,6 +40,14 @@ def test_explain_gives_every_backend_a_time_or_a_reason():
     assert planned.candidate.config in text and "float64" in text
 
 
+def test_explain_says_why_the_winner_is_not_predicted_to_be_fastest():
+    planned = plan()
+    slowest = max(planned.estimates, key=lambda each: each.seconds)
+    fastest = min(planned.estimates, key=lambda each: each.seconds)
+    assert "Why not the least time" in planned.with_candidate(slowest).explain()
+    assert "Why not the least time" not in planned.with_candidate(fastest).explain()
+
+
 def test_explain_names_a_copy():
     strided = planner.plan(
         Spec((4096, 4096), "bfloat16", (8192, 2)),
