@@ -76,7 +76,7 @@ def test_the_commands_parse():
     )
 
 
-@each(PAGES + NOTEBOOKS)
+@each([*PAGES, ROOT / "CHANGELOG.md", *NOTEBOOKS])
 def test_links_and_paths_lead_somewhere(path):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(path)):
         target = path.parent / file if file else path
