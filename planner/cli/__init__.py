@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 
 from planner.model.errors import PlannerError
+from planner.model.versions import __version__
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -20,6 +21,7 @@ def make_parser() -> argparse.ArgumentParser:
         prog="gemm-planner", description="Matrix products on NVIDIA GPUs, by the fastest accurate route."
     )
     parser.add_argument("-v", "--verbose", action="store_true", help="log each kernel that is compiled")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="command", required=True)
     for command in (demo, run, explain, compile, tune, cache, info, bench):
         command.register(subparsers)

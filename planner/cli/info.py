@@ -45,8 +45,8 @@ _LIBRARIES = (
         "the cublas route, unless a CUDA Toolkit is installed",
         "'gemm-planner[cu{cuda}]'",
     ),
-    _Library("PyTorch", ("torch",), "only planner.torch", "'gemm-planner[torch]'", linux_only=False),
-    _Library("matplotlib", ("matplotlib",), "only bench --plot", "'gemm-planner[plot]'", linux_only=False),
+    _Library("PyTorch", ("torch",), "planner.torch only", "'gemm-planner[torch]'", linux_only=False),
+    _Library("matplotlib", ("matplotlib",), "bench --plot only", "'gemm-planner[plot]'", linux_only=False),
 )
 
 

@@ -312,6 +312,10 @@ def test_a_name_that_the_locale_cannot_spell_is_escaped(run, monkeypatch):
     assert cli.main(["cache"]) == 0 and b"caf\\xe9" in written.getvalue()
 
 
+def test_the_version_needs_no_command(run):
+    assert run("--version") == f"gemm-planner {planner.__version__}\n"
+
+
 def test_info_says_how_to_install_what_is_missing(run, monkeypatch):
     installed = metadata.version
 
