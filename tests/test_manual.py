@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+import planner
 from planner import cli
 from planner.gpu import driver
 
@@ -48,6 +49,15 @@ def test_a_pages_code_runs_in_order(path):
     namespace = {"__name__": "__main__"}
     for number, block in enumerate(blocks(path, "python"), 1):
         exec(compile(block, f"{path.name}, block {number}", "exec"), namespace)
+
+
+def test_a_host_backends_refusal_is_not_blamed_on_a_missing_gpu():
+    (block,) = (each for each in blocks(ROOT / "docs/architecture.md", "python") if "class Einsum" in each)
+    namespace = {}
+    exec(block, namespace)
+    ones, backend = namespace["ones"], namespace["Einsum"]()
+    with pytest.raises(planner.UnsupportedError, match="does not take triangle"):
+        planner.matmul(ones, ones, triangle="lower", backend=backend)
 
 
 @each(NOTEBOOKS)

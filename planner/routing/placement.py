@@ -11,7 +11,7 @@ from typing import Any
 
 from planner.arrays import HOST_INDEX, NUMPY
 from planner.backends import cost
-from planner.backends.base import Backend, Candidate
+from planner.backends.base import Backend, Candidate, refusal_of
 from planner.checking.calls import Options
 from planner.checking.validation import Checked, check
 from planner.gpu import driver
@@ -73,7 +73,10 @@ def _reworded(
     by_name = {backend.name: backend for backend in backends}
     for name, reason in host.refusals:
         problem, gpu = checked.problem, devices.TARGETS["h100"]
-        regardless = not problem.formats and by_name[name].refusal(problem, gpu) == reason
+        backend = by_name[name]
+        regardless = not problem.formats and (
+            reason == refusal_of(backend, problem, gpu) or reason == backend.refusal(problem, gpu)
+        )
         yield name, reason if regardless else absent
 
 
