@@ -17,7 +17,9 @@ from planner.autograd import operators
 from planner.autograd.eager import is_plain, is_unwatched
 from planner.autograd.operators import Operator
 from planner.checking.calls import boundaries_array
+from planner.checking.shapes import refuse_own_overlap
 from planner.model.errors import InvalidProblemError, UnsupportedError
+from planner.model.layouts import Layout
 from planner.ops.checks import dtype_of, expect
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -44,6 +46,8 @@ def call(
         results = compute(**tensors)
     if out is not None:
         expect("out", out, (dtype_of(results[0]),), results[0].shape)
+        if is_unwatched() and is_plain(out):  # `copy_` notices only a stride of 0.
+            refuse_own_overlap("out", Layout.of(dtype_of(out), tuple(out.shape), out.stride()))
     return results
 
 

@@ -162,11 +162,15 @@ def result_layout(name: str, out: Layout | None, dtype: str, sizes: Sizes, activ
         return Layout.of(dtype, shape)
     if out.shape != shape:
         raise InvalidProblemError(f"{name} has shape {out.shape}; the result has {shape}")
+    refuse_own_overlap(name, out)
+    return out
+
+
+def refuse_own_overlap(name: str, out: Layout) -> None:
     if overlaps_itself(out):
         raise InvalidProblemError(
             f"{name} overlaps itself (shape {out.shape}, strides {out.strides}); give a plain array"
         )
-    return out
 
 
 def strides_of(slot: int, name: str, layout: Layout, sizes: Sizes, out: Layout) -> _Shape:

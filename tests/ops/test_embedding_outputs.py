@@ -138,6 +138,14 @@ def test_the_host_waits_for_a_stream():
     wait.assert_called_once_with(7)
 
 
+@pytest.mark.parametrize("strides", [(0, 1), (1, 1)])
+def test_autocast_does_not_let_out_overlap_itself(strides):
+    out = torch.zeros(6).as_strided((3, 3), strides)
+    with torch.autocast("cpu"), pytest.raises(InvalidProblemError, match="out overlaps itself"):
+        planner.embedding(torch.tensor(TABLE), torch.tensor(INDICES), out=out)
+    assert not out.any()
+
+
 def test_autograd_notices_a_write_to_out():
     out, factor = torch.ones(3, 3), torch.ones(3, 3, requires_grad=True)
     product = out * factor

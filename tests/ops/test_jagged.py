@@ -259,6 +259,12 @@ def test_rectangles_of_unknown_size_under_the_compiler():
     assert torch.autograd.grad(rows.sum(), y)[0].ravel().tolist() == [2, 2, 4, 4, 4]
 
 
+def test_autocast_does_not_let_out_overlap_itself():
+    out = torch.zeros(6).as_strided((3, 3), (1, 1))
+    with torch.autocast("cpu"), pytest.raises(InvalidProblemError, match="out overlaps itself"):
+        jagged.array_jagged_bmm_jagged_out(torch.ones(9), torch.ones(3, 3), [0, 3], out=out)
+
+
 def test_out_would_drop_the_graph():
     x = torch.ones(5, 2, requires_grad=True)
     with pytest.raises(UnsupportedError, match="would drop the graph"):
