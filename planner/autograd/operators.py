@@ -17,7 +17,7 @@ from planner.model.errors import InvalidProblemError, UnsupportedError
 from planner.ops.repeats import replayed
 
 _ONE_TENSOR = ("Tensor", "Optional[Tensor]")
-_BATCHING = torch.library.Library("planner", "FRAGMENT")
+_RULES = torch.library.Library("planner", "FRAGMENT")
 
 
 class Operator:
@@ -63,8 +63,8 @@ class Operator:
         self.gradient(lambda *_: None, refuse_second_derivative)
         if "Tensor[]" in str(parsed):  # PyTorch loops over a batch for the others
             for each in tags:
-                _BATCHING.impl(each, _refuse_batch, "Batched")
-                _BATCHING.impl(each, _refuse_batch, "FuncTorchBatched")
+                _RULES.impl(each, _refuse_batch, "Batched")
+                _RULES.impl(each, _refuse_batch, "FuncTorchBatched")
 
     def __call__(self, *arguments: Any) -> Any:
         if is_unwatched() and (results := self.eager.run(arguments)) is not None:
@@ -137,6 +137,8 @@ class InPlaceOperator:
         name, self._names = function.__name__.lstrip("_"), list(inspect.signature(function).parameters)
         self._definition = torch.library.custom_op(f"planner::{name}", function, mutates_args=self._names[:1])
         self._usual = getattr(torch.ops.planner, name).default
+        # The body reads and writes negated views itself. PyTorch's own way needs a result.
+        _RULES.impl(name, torch.library.fallthrough_kernel, "Negative")
 
     def __call__(self, *arguments: Any) -> None:
         try:

@@ -78,6 +78,13 @@ def test_an_unusual_out(kind):
     assert total.tolist() == expected.tolist()
 
 
+def test_negated_views_are_added_in_place_under_autocast():
+    grad, total = (torch.tensor(-values)._neg_view() for values in (TABLE[:3], TABLE))
+    with torch.autocast("cpu"):
+        planner.embedding_backward(grad, total, torch.tensor(INDICES), c=total, out=total)
+    assert total.tolist() == (TABLE + TABLE[[0, 2, 0, 1]] * [[1], [1], [0], [1]]).tolist()
+
+
 def add_gradients(table, mode):
     indices, grad = torch.arange(300).reshape(100, 3), torch.ones(100, 3, table.shape[1])
     if mode is None:
