@@ -87,7 +87,8 @@ def test_no_dequantised_copy_of_a_weight_is_made_or_kept(drawn):
             call()
         return torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
 
-    assert max(bytes_of(lambda: planner.moe(x, w_in, w_out, ids, shares))) < one_expert
+    peak, kept = bytes_of(lambda: planner.moe(x, w_in, w_out, ids, shares))
+    assert max(kept, peak - w_in.scales.nbytes) < one_expert // 8  # Unprepared scales may be copied.
     peak, kept = bytes_of(lambda: planner.matmul(x, w_in[:8], backend="cublas"))
     assert kept < one_expert and peak >= 8 * one_expert
 
