@@ -15,14 +15,14 @@ Who arrives on each barrier:
 """
 
 from itertools import product
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Int32, cute
 
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Arguments, Group
-from dsl_kernels.hopper.config import MATH_GROUPS, SharedLayout, Side, config_of, has_unowned_tiles
+from dsl_kernels.hopper.config import MATH_GROUPS, MMA_ROWS, SharedLayout, Side, config_of, has_unowned_tiles
 from dsl_kernels.hopper.operands import GATHER_WARPS
 from dsl_kernels.hopper.pipeline import Position, Ring, TileQueue, arrive, in_block, initialise_barrier
 from dsl_kernels.hopper.scaling import BATCHES
@@ -33,6 +33,13 @@ MATH_WARPS: Final = 4 * MATH_GROUPS
 _TURN_BARRIERS: Final = 1  # Named barrier 0 is the whole block's.
 _STORE_BARRIERS: Final = _TURN_BARRIERS + MATH_GROUPS
 _BOTH_BARRIER: Final = _STORE_BARRIERS + MATH_GROUPS
+
+
+class Share(NamedTuple):
+    """Where a math warpgroup's part of a tile starts within it."""
+
+    row: Int32
+    column: Int32
 
 
 class ThreadBlock:
@@ -129,6 +136,14 @@ class ThreadBlock:
             col, col_end = _part(tile.col, tile.col_end, self.rank_n, width)
             tile = tile._replace(col=col, col_end=col_end)
         return position, tile
+
+    def fold(self, tile: Tile, group: Int32) -> tuple[Tile, Share]:
+        """The tile with only this math warpgroup's columns. See `folds`."""
+        is_short, step = tile.row_end - tile.row <= MMA_ROWS, self.config.narrowing
+        half = count_blocks(tile.col_end - tile.col, MATH_GROUPS * step) * step
+        width, place = ptx.select(is_short, half, self.layout.columns), ptx.select(is_short, group, 0)
+        col, col_end = _part(tile.col, tile.col_end, place, width)
+        return tile._replace(col=col, col_end=col_end), Share((group - place) * MMA_ROWS, place * width)
 
     def count_stages(self, tile: Tile) -> Int32:
         """An empty sum takes one stage, which TMA fills with zeros. A tile that no group owns takes none."""

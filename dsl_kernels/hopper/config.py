@@ -269,8 +269,17 @@ def ragged_axis(spec: GemmSpec) -> str | None:
 def summed_columns(spec: GemmSpec) -> int:
     """Those of one wgmma. Beside the sums of a wide scaled tile, registers hold only half of a stage's."""
     config = spec.config
-    is_wide = config.n > _WIDEST_WHOLE and not config.narrowing
+    is_wide = config.n > _WIDEST_WHOLE and config.narrowing in (0, config.n // 2)
     return config.n // 2 if is_wide and isinstance(config, ScaledConfig) and not config.widens else config.n
+
+
+def folds(spec: GemmSpec) -> bool:
+    """Whether both warpgroups take the rows of a tile that has only 64, and share out its columns."""
+    config = config_of(spec)
+    has_a_block_each = config.m == MATH_GROUPS * MMA_ROWS and not config.pingpong
+    return (
+        spec.form == "ragged_m" and has_a_block_each and config.narrowing > 0 and not spec.epilogue.quantises
+    )
 
 
 def has_unowned_tiles(spec: GemmSpec) -> bool:

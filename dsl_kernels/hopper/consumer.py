@@ -8,7 +8,7 @@ from dsl_kernels.arguments import Matrix
 from dsl_kernels.epilogue.fragments import FragmentEpilogue, zero_tile
 from dsl_kernels.hopper.block import MATH_WARPS, ThreadBlock
 from dsl_kernels.hopper.boxes import SharedBox
-from dsl_kernels.hopper.config import has_unowned_tiles
+from dsl_kernels.hopper.config import folds, has_unowned_tiles
 from dsl_kernels.hopper.further import FurtherResults
 from dsl_kernels.hopper.mainloop import Mainloop, Place, first_place
 from dsl_kernels.hopper.pipeline import first_position
@@ -53,6 +53,9 @@ class MathGroup:
     def _compute(self, tile: Tile, position: Place, turns: Turns) -> Turns:
         block, mainloop, arrays, spec = self.block, self.mainloop, self.block.group(tile), self.block.spec
         layout = block.layout
+        if folds(spec):
+            tile, share = block.fold(tile, self.group)
+            mainloop = Mainloop(block, self.group, share)
         reduction = Reduction(block, tile) if spec.fitted else None
         own = reduction.own if reduction else tile
         box = SharedBox(layout, self.warp) if layout.out_box else None

@@ -11,7 +11,7 @@ from dsl_kernels import ptx
 from dsl_kernels.elements import FP8
 from dsl_kernels.epilogue.numbers import NUMBER
 from dsl_kernels.hopper import wgmma, widening
-from dsl_kernels.hopper.block import ThreadBlock, publish_to_async_proxy
+from dsl_kernels.hopper.block import Share, ThreadBlock, publish_to_async_proxy
 from dsl_kernels.hopper.config import LINE_BYTES, MMA_ROWS, summed_columns
 from dsl_kernels.hopper.pipeline import Position, first_position, wait_for_all
 from dsl_kernels.hopper.scales import Promotion, count_after
@@ -33,19 +33,21 @@ def first_place() -> Place:
 class Mainloop:
     """Its sums are one flat list: for each block of 64 rows, n / 2 values in wgmma's order."""
 
-    def __init__(self, block: ThreadBlock, group: Int32) -> None:
+    def __init__(self, block: ThreadBlock, group: Int32, share: Share | None = None) -> None:
         self.block = block
         self.group = group
         self.spec, self.config, layout = block.spec, block.config, block.layout
         self.sides = (layout.a, layout.b)
         rows = self.config.group_rows // self.spec.epilogue.halves_m
-        self.first_row = 0 if self.config.pingpong else group * rows
+        self.first_row, self.first_column = share or (0 if self.config.pingpong else group * rows, None)
         self.row_offsets = list(range(0, rows, MMA_ROWS))
         lines = range(0, self.config.group_rows // layout.a.halves, MMA_ROWS)
         self.lines = [half * layout.rows + line for half in range(layout.a.halves) for line in lines]
         self.first_line = self.first_row * 2 if layout.a.paired else self.first_row
         self.a = wgmma.descriptor(block.stage(Int32(0), layout.a) + self.first_line * LINE_BYTES)
-        self.b = wgmma.descriptor(block.stage(Int32(0), layout.b))
+        self.b = wgmma.descriptor(
+            block.stage(Int32(0), layout.b) + (share.column * LINE_BYTES if share else 0)
+        )
         self.unpacking = Unpacking(block, self.first_line, self.lines) if layout.parts else None
 
     def run(self, place: Place, tile: Tile) -> list[Any]:
@@ -125,12 +127,15 @@ class Mainloop:
         partial = [Float32(0)] * (min(width, summed_columns(self.spec)) // 2)
         position = place.stage
         end = Int32(cute.arch.make_warp_uniform(place.scales + self.block.count_stages(tile)))  # Only once.
-        promotion = Promotion(self.block, self.first_line, self.lines, width // 2)
+        promotion = Promotion(self.block, self.first_line, self.lines, width // 2, self.first_column)
         add_stage = functools.partial(self._add_stage, promotion, end, tile.k < 0)
         self._wait_ahead(promotion, position, place.scales, Boolean(False))
         scales = promotion.read(place.scales)
-        for count in cutlass.range(place.scales, end, unroll=1):
-            sums, partial, scales, position = add_stage(sums, partial, scales, position, count)
+        # If the loop might not run, ptxas clears the sums twice.
+        for number in cutlass.range(cutlass.max(end - place.scales, 1), unroll=1):
+            sums, partial, scales, position = add_stage(
+                sums, partial, scales, position, place.scales + number
+            )
         self.block.pass_turn(self.group)
         return sums
 

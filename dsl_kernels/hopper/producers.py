@@ -9,7 +9,7 @@ from cutlass import Int32, cute
 from dsl_kernels import ptx
 from dsl_kernels.arguments import Group, make_scheduler, report_bad_boundaries
 from dsl_kernels.hopper.block import ThreadBlock
-from dsl_kernels.hopper.config import LINE_BYTES
+from dsl_kernels.hopper.config import LINE_BYTES, ragged_axis
 from dsl_kernels.hopper.operands import (
     GatheredOperand,
     GatheredTerms,
@@ -31,9 +31,8 @@ class ScheduleWarp:
         self.queue = block.tiles
         self.clusters = Int32(cute.arch.grid_dim()[0]) // config.cluster
         tile = Block(layout.rows * config.cluster_m, layout.columns * config.cluster_n, layout.a.depth)
-        self.scheduler = make_scheduler(
-            block.spec, block.arguments, tile, config.narrowing * config.cluster_n
-        )
+        step = config.narrowing * config.cluster_n if ragged_axis(block.spec) == "n" else 0
+        self.scheduler = make_scheduler(block.spec, block.arguments, tile, step)
 
     @cute.jit
     def run(self) -> None:

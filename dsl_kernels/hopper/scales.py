@@ -74,36 +74,40 @@ class ScaleWarp:
             some = loads[start : start + _IN_FLIGHT]
             fetched = [self._fetch(tile, number + self.stage, *load) for load in some]
             for (_, side, half, first), bits in zip(some, fetched, strict=True):
-                scale, exists = decode(side.dtype, bits, Float32), self.place < side.half - first
+                scale, left = decode(side.dtype, bits, Float32), side.half - first
+                exists = Boolean(left >= _AT_ONCE or self.place < left)
                 offset = 4 * (side.start + half * side.half + first)
                 ptx.asm(f"@$2 st.shared.f32 [$0+{offset}], $1;", inputs=[target, scale, exists])
         arrive(block.scales.full(position.slot), Boolean(True), False)
 
     def _fetch(self, tile: Tile, stage: Int32, name: str, side: StagedScales, half: int, first: int) -> Any:
+        """Past the tile's ends it repeats the last scale, as that takes fewer instructions than a test."""
         block, operand = self.block, getattr(self.block.layout, name)
         address, steps = block.arguments.scales["ab".index(name)]
         start, end = (tile.row, tile.row_end) if name == "a" else (tile.col, tile.col_end)
         if operand.paired:
             start, end = 2 * start, 2 * end
-        offset, size = (
-            (first + self.place) * side.span,
-            1 if side.dtype == POWER_OF_TWO else ITEMSIZE[side.dtype],
-        )
-        line = (start + half * block.group(tile).extent(operand.axis) + offset) >> Int32(steps.line_shift)
-        term = (tile.k + stage * BLOCK) >> Int32(steps.term_shift)
+        size = 1 if side.dtype == POWER_OF_TWO else ITEMSIZE[side.dtype]
+        origin = half * block.group(tile).extent(operand.axis)
+        own, last = origin + start + self.place * side.span, origin + end - 1
+        line = ptx.compute("min.u32", Int32, own + first * side.span, last) >> Int32(steps.line_shift)
+        term = (tile.k + cutlass.min(stage, block.count_stages(tile) - 1) * BLOCK) >> Int32(steps.term_shift)
         address += Int64(tile.group) * steps.batch * size
         for place, step in ((term, steps.term), (line, steps.line)):
             address = ptx.compute("mad.wide.s32", Int64, place, Int32(step * size), address)
-        return ptx.load_bits(size, address, (offset < end - start) & (stage < block.count_stages(tile)))
+        return ptx.asm(f"@$2 ld.global.u{8 * size} $0, [$1];", [Int32], [address, start < end])[0]
 
 
 class Promotion:
     """How a math thread adds a stage's sums to its own: times their scales, if there are any.
 
     The warpgroup's blocks of 64 rows start `lines` after `first_line`, and each gives a thread `sums` sums.
+    In a folded tile, its columns start at `first_column`.
     """
 
-    def __init__(self, block: ThreadBlock, first_line: Any, lines: list[int], sums: int) -> None:
+    def __init__(
+        self, block: ThreadBlock, first_line: Any, lines: list[int], sums: int, first_column: Any = None
+    ) -> None:
         self.block, self.first_line = block, Int32(first_line)
         self.a, self.b = a, b = [block.layout.scales.get(name) for name in "ab"]
         # For each sum, the places of its row's and its column's scale, less the thread's own part.
@@ -116,9 +120,13 @@ class Promotion:
         }
         rows, columns = zip(*chain(*self.places.values()), strict=True)
         self.rows = sorted(set(rows)) if a else []
-        self.pairs = sorted({column & -2 for column in columns}) if b else []
+        # The columns' scales in one load. A fold may start at an odd one of those that are coarse.
+        self.together = 1 if b and b.span > 1 and first_column is not None else 2
+        self.loads = sorted({column & -self.together for column in columns}) if b else []
         self.own_row = self._own_row(a) if a else None
         self.own_column = 8 * (cute.arch.lane_idx() & 3) if b and b.span == 1 else 0
+        if b and first_column is not None:
+            self.own_column += 4 * (first_column >> (b.span.bit_length() - 1))
 
     def barriers(self, count: Int32) -> list[tuple[Int32, Int32]]:
         """Those to wait for before `read`, with their parities."""
@@ -132,13 +140,12 @@ class Promotion:
             ptx.asm(f"ld.shared.f32 $0, [$1+{4 * place}];", [Float32], [first + self.own_row])
             for place in self.rows
         ]
-        pairs = [
-            ptx.asm(
-                f"ld.shared.v2.f32 {{$0, $1}}, [$2+{4 * place}];", [Float32] * 2, [first + self.own_column]
-            )
-            for place in self.pairs
+        load = "ld.shared.v2.f32 {$0, $1}, [$2" if self.together > 1 else "ld.shared.f32 $0, [$1"
+        columns = [
+            ptx.asm(f"{load}+{4 * place}];", [Float32] * self.together, [first + self.own_column])
+            for place in self.loads
         ]
-        return list(chain(*rows, *pairs))
+        return list(chain(*rows, *columns))
 
     def release(self, count: Int32, is_last_stage: Boolean) -> None:
         if self.a or self.b:
@@ -150,7 +157,7 @@ class Promotion:
     def factors(self, scales: list[Any]) -> Callable[..., Any]:
         """From a sum's places to its factor. Each is formed once."""
         rows = dict(zip(self.rows, scales, strict=False))
-        places = (place + at for place in self.pairs for at in (0, 1))
+        places = (place + at for place in self.loads for at in range(self.together))
         columns = dict(zip(places, scales[len(rows) :], strict=True))
 
         @cache

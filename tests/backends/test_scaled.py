@@ -119,7 +119,7 @@ def test_a_zero_alpha_reads_no_operand(launched):  # noqa: F811
 def test_a_sum_costs_one_fma_and_scales_are_read_under_a_predicate():
     ptx = jit.ptx(plan_of(CASES[0], CASES[0].configs[0]).candidate.kernels[-1])
     assert (ptx.count("fma.rn.f32"), ptx.count("mul.rn.f32 ")) == (128, 4)
-    assert ptx.count("ld.global.u32") == np.ceil(256 / 16) + 1 == ptx.count(" ld.global")
+    assert ptx.count("ld.global.u32") == 128 // 16 + 1 == ptx.count(" ld.global")
 
 
 def test_precision_fp8_gathers_and_quantises_in_one_pass(launched, monkeypatch):  # noqa: F811

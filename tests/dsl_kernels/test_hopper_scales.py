@@ -1,6 +1,7 @@
 """The device code that carries scales, run on NumPy arrays with an entry for each thread."""
 
 import re
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,9 +10,11 @@ import pytest
 
 pytest.importorskip("cutlass")
 
+from dsl_kernels.hopper import block as blocks
 from dsl_kernels.hopper import scales
-from dsl_kernels.hopper.config import SharedLayout
+from dsl_kernels.hopper.config import SharedLayout, folds
 from dsl_kernels.hopper.scaling import BATCH, BATCHES
+from schedulers.tile import Tile
 from tests.backends.test_scaled import plan_of
 from tests.support.quantized import spread
 from tests.support.scaled import CASES
@@ -28,22 +31,20 @@ class Machine:
             shuffle_sync=lambda own, _: own,
         )
 
-    def compute(self, _, kind, place, step, address):
-        return place * step + address
-
-    def load_bits(self, size, addresses, wanted):
-        return np.array(
-            [self.memory[at] if is_wanted else 0 for at, is_wanted in zip(addresses, wanted, strict=True)]
-        )
+    def compute(self, instruction, kind, *inputs):
+        return np.minimum(*inputs) if instruction.startswith("min") else inputs[0] * inputs[1] + inputs[2]
 
     def asm(self, text, results=(), inputs=(), tied=()):
         if text.startswith(("mul", "fma")):
             return [inputs[0] * inputs[1] + sum(tied)]
+        if "ld.global" in text:
+            return [np.array([self.memory[at] if inputs[1] else 0 for at in inputs[0]])]
         words = (inputs[0] + int(re.search(r"\+(\d+)\]", text)[1])) // 4
         if results:
             assert not np.any(words % len(results))
             return [self.shared[words + step] + 0 * self.threads for step in range(len(results))]
-        self.shared[words[inputs[2]]] = inputs[1][inputs[2]]
+        stores = np.broadcast_to(inputs[2], words.shape)
+        self.shared[words[stores]] = inputs[1][stores]
         return []
 
 
@@ -79,6 +80,7 @@ def test_each_sum_of_the_last_tile_meets_its_own_scales(case):
         return first * (1 + side.paired) + half * end + offset, offset < (end - first) * (1 + side.paired)
 
     same = dict.fromkeys(("Int32", "Int64", "Boolean"), lambda x: x)
+    same["cutlass"] = SimpleNamespace(min=np.minimum)
     with mock.patch.multiple(
         scales, ptx=machine, cute=machine, arrive=mock.Mock(), decode=lambda *a: a[1], **same
     ):
@@ -89,7 +91,9 @@ def test_each_sum_of_the_last_tile_meets_its_own_scales(case):
             machine.threads = threads = np.arange(128, 256)
             first, sums = config.group_rows // layout.a.halves, config.n // 2
             lines = [half * layout.rows + at for half in range(layout.a.halves) for at in range(0, first, 64)]
-            promotion = scales.Promotion(block, first, lines, sums)
+            skipped = config.narrowing if folds(spec) else 0
+            sums -= skipped // 2
+            promotion = scales.Promotion(block, first, lines, sums, skipped or None)
             factor = promotion.factors(promotion.read(12 + stage))
             for line in lines:
                 found, at = (
@@ -98,7 +102,25 @@ def test_each_sum_of_the_last_tile_meets_its_own_scales(case):
                 )
                 rows = first + line + threads % 128 // 32 * 16 + threads % 32 // 4 + at % 4 // 2 * 8
                 rows, has_row = owner(layout.a, row, geometry.m, rows)
-                columns, has_column = owner(layout.b, col, geometry.n, at // 4 * 8 + threads % 4 * 2 + at % 2)
+                columns = skipped + at // 4 * 8 + threads % 4 * 2 + at % 2
+                columns, has_column = owner(layout.b, col, geometry.n, columns)
                 inside = has_row & has_column
                 expected = factors[0][rows[inside], stage] * factors[1][columns[inside], stage]
                 np.testing.assert_array_equal(found[inside], expected)
+
+
+@pytest.mark.parametrize(("columns", "step"), [(256, 128), (192, 64)])
+def test_the_warpgroups_cover_a_folded_tile_once_from_what_was_loaded(columns, step):
+    owner = SimpleNamespace(config=SimpleNamespace(narrowing=step), layout=SimpleNamespace(columns=columns))
+    numbers = SimpleNamespace(min=min, max=max, select=lambda test, one, other: one if test else other)
+    with mock.patch.multiple(
+        blocks, ptx=numbers, cutlass=numbers, count_blocks=lambda size, unit: -(-size // unit)
+    ):
+        for rows, width in product((1, 64, 65, 128), range(1, columns + 1)):
+            tile, covered = Tile(0, 7, 7 + rows, 768, 768 + width, 0, 128, 0), np.zeros((rows, width))
+            for group in (0, 1):
+                own, share = blocks.ThreadBlock.fold(owner, tile, group)
+                covered[share.row : share.row + 64, own.col - 768 : own.col_end - 768] += 1
+                assert own.col - 768 == share.column and share.column % step == 0
+                assert share.column + max(own.col_end - own.col, step) <= columns
+            assert (covered == 1).all()

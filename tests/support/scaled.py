@@ -39,6 +39,7 @@ class Case:
     out: str = "bfloat16"
     scale_layout: object = ROWS
     has_bias: bool = False
+    has_c: bool = False
     options: dict = field(default_factory=dict)
 
     @property
@@ -59,18 +60,23 @@ class Case:
     def bias(self):
         return np.linspace(-1, 1, self.w[0][-2], dtype=np.float32) if self.has_bias else None
 
+    def c(self):
+        values = np.random.default_rng(3).integers(-9, 10, (self.x[0][-2], self.w[0][-2]))
+        return values.astype(type_named(self.out))
+
     def expected(self):
         """The result, and how far from it a right one may be."""
         x, w = (sample.elements() for sample in self.samples())
         sums, sizes = (np.matmul(f(x), f(w).mT) for f in (np.positive, np.abs))
         sums = sums + (self.bias() if self.has_bias else 0)
+        sums = sums + (self.c().astype(np.float64) if self.has_c else 0)
         if self.is_ragged:
             owners = np.searchsorted(BOUNDS, np.arange(len(x)), "right") - 1
             is_owned = ((owners >= 0) & (owners < len(w)))[:, None]
             sums, sizes = (
                 each[owners.clip(0, len(w) - 1), np.arange(len(x))] * is_owned for each in (sums, sizes)
             )
-        errors = 2**-18 * (sizes + self.has_bias)
+        errors = 2**-18 * (sizes + self.has_bias + self.has_c)
         if gate := self.options.get("activation"):
             half = sums.shape[-1] // 2
             g, u = (
@@ -89,6 +95,7 @@ class Case:
         x, w = self.operands(library)
         arguments = (x, w.mT, put(library, BOUNDS)) if self.is_ragged else (x, w.mT)
         terms = {"out": out, "bias": put(library, self.bias()) if self.has_bias else None}
+        terms |= {"c": put(library, self.c())} if self.has_c else {}
         pinned = planner.Candidate(backend, config, backend) if backend == "cutlass" else backend
         make = planner.plan_grouped if self.is_ragged else planner.plan
         return make(*arguments, **terms, **self.options, **where, backend=pinned), arguments, terms
@@ -109,7 +116,7 @@ def _fitted(kernel, *cuts, how="scaled"):
 
 TOKENS, WEIGHTS = (1, 128), (128, 128)
 CASES = [
-    Case(("256x128 cooperative cluster 1x2 scaled",), ((600, 2320), TOKENS), ((576, 2320), WEIGHTS)),
+    Case(("128x256 cooperative cluster 2x1 scaled",), ((600, 2320), TOKENS), ((576, 2320), WEIGHTS)),
     Case(
         ("128x192 cooperative cluster 2x1 scaled",),
         ((2, 3, 130, 1152), (1, None), "float16", "float8_e5m2"),
@@ -143,10 +150,28 @@ CASES = [
         options={"activation": PAIRS},
     ),
     Case(
-        ("128x192 cooperative cluster 1x2 narrowing 64 dynamic scaled",),
+        ("128x192 cooperative narrowing 64 dynamic scaled",),
         ((433, 1152), TOKENS),
         ((5, 584, 1152), WEIGHTS),
         has_bias=True,
+    ),
+    Case(
+        ("128x192 cooperative narrowing 64 scaled",),
+        ((433, 640), TOKENS),
+        ((5, 296, 640), WEIGHTS),
+        "float32",
+    ),
+    Case(
+        ("128x256 cooperative narrowing 128 dynamic scaled",),
+        ((433, 400), TOKENS),
+        ((5, 712, 400), WEIGHTS),
+        has_bias=True,
+    ),
+    Case(
+        ("128x256 cooperative narrowing 128 dynamic scaled",),
+        ((433, 640), TOKENS),
+        ((5, 584, 640), WEIGHTS),
+        has_c=True,
     ),
     Case(
         ("128x192 cooperative cluster 1x2 dynamic scaled",),
@@ -160,7 +185,6 @@ CASES = [
         ((5, 2 * 320, 1152), WEIGHTS),
         options={"activation": HALVES},
     ),
-    Case(("128x256 cooperative cluster 1x2 dynamic scaled",), ((433, 400), TOKENS), ((5, 680, 400), WEIGHTS)),
 ]
 WIDENED = [
     Case(

@@ -36,6 +36,7 @@ class Menu(NamedTuple):
     fitted: tuple[Choice, ...]
     ragged: tuple[Choice, ...]  # The ragged axis lies along n.
     of_rows: tuple[Choice, ...] = ()  # Ragged rows stay along m.
+    of_gated_rows: tuple[Choice, ...] = ()  # A gate cannot narrow.
 
 
 def _tile(*sides: Any, swapped: bool = False, **options: Any) -> Choice:
@@ -51,7 +52,7 @@ _swapped = partial(_tile, swapped=True)
 # A thread holds two rows and a quarter of the columns, so scales cost least where they change along m: the
 # tokens lie there. Swapped, a thread keeps the tokens' scales in registers, which limits a tile's width.
 _OF_FP8: Final = Menu(
-    (_tile(256, 128, 1, 2), _tile(128, 192, 2), _tile(128, 128), _tile(64, 64, pingpong=True)),
+    (_tile(128, 256, 2), _tile(128, 192, 2), _tile(128, 128), _tile(64, 64, pingpong=True)),
     (
         _swapped(128, 160, narrowing=8),
         _swapped(128, 160, 1, 2, narrowing=8),
@@ -65,10 +66,13 @@ _OF_FP8: Final = Menu(
         _tile(128, 32, narrowing=16, pingpong=True),
     ),
     (
-        _tile(128, 192, 1, 2, narrowing=64, dynamic=True),
+        _tile(128, 256, narrowing=128, dynamic=True),
+        _tile(128, 192, narrowing=64, dynamic=True),
         _tile(128, 192, narrowing=64),
-        _tile(128, 192, 1, 2, dynamic=True),  # A gate cannot narrow.
-        _tile(128, 256, 1, 2, dynamic=True),  # Behind a gate it has a whole block of the result to quantise.
+    ),
+    (
+        _tile(128, 192, 1, 2, dynamic=True),
+        _tile(128, 256, 1, 2, dynamic=True),  # It has a whole block of the result to quantise.
     ),
 )
 # Only the kernel's a can come from registers, so the weights lie there. They take what those scales would.
@@ -91,9 +95,10 @@ def widens(problem: Problem) -> bool:
 
 def menu_for(problem: Problem) -> Menu:
     """Its `ragged` has all that serve the problem's form."""
-    fixed, fitted, ragged, of_rows = _WIDENING if widens(problem) else _OF_FP8
+    fixed, fitted, ragged, of_rows, of_gated_rows = _WIDENING if widens(problem) else _OF_FP8
     if problem.form is Form.RAGGED_ROWS:
-        ragged = (*(replace(choice, swapped=True) for choice in ragged), *of_rows)
+        swapped = (replace(choice, swapped=True) for choice in ragged)
+        ragged = (*swapped, *(of_gated_rows if problem.gated else of_rows))
     return Menu(*(tuple(_with_scales(tiles, problem)) for tiles in (fixed, fitted, ragged)))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from math import ceil, exp, expm1, log, log1p, sqrt
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from dsl_kernels.hopper.config import LINE_BYTES
 from planner.backends.cost import positive
@@ -12,6 +12,8 @@ from planner.backends.cutlass.routes import Choice, Route, count_tiles
 from planner.model.devices import Device
 from planner.model.integers import ceil_div
 from planner.model.problem import Form, Problem
+
+_SAVED_BY_A_FOLD: Final = 1 / 3  # Of a tile's time, as timed: it still loads all of its weights.
 
 
 class Tiling(NamedTuple):
@@ -78,6 +80,9 @@ def tiling_of(problem: Problem, choice: Choice) -> Tiling:
             along = int(not choice.swapped)  # The caller's axis that is the kernel's n.
             steps = _pieces(total, groups, step) if along == axis else ceil_div(sides[along], step)
             width = min(width, step * steps / blocks[along])
+            if along != axis:
+                folded = 2 - _pieces(total, groups, size // 2) / blocks[axis]
+                width *= 1 - _SAVED_BY_A_FOLD * folded
         spread = sqrt(positive(size * blocks[axis] / max(total, 1) - 1)) / 2 if groups > 1 else 0
         spread = min(spread, 0.5)
 
