@@ -33,6 +33,7 @@ from planner.backends import cutlass
 from planner.backends.base import Candidate, innermost_batch
 from planner.backends.cutlass.choices import choices
 from planner.bench.chooser import JUDGED_SEED, log_uniform, random_problems, uneven
+from planner.bench.ozaki import SINGLE_SIZES
 from planner.bench.toolkit import Toolkit, open_toolkit
 from planner.bench.workloads import Arrays, Listed, Packed, Product, Ragged, Stored, Workload, models, table
 from planner.gpu import driver
@@ -91,6 +92,10 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
             *sides, dtype=dtype.replace("tf32", "float32"), precision=dtype if dtype == "tf32" else None
         )
 
+    def numerical() -> Workload:
+        multiple, dtype = pick([1, 8, 64]), pick(["float32", "float32", "float32", "float64"])
+        return Varied(*(size(128, 2560, multiple) for _ in range(3)), row_major_b=True, dtype=dtype)
+
     def listed() -> Workload:
         side = partial(size, 32, size(128, 4096), 8)
         return Listed(tuple((side(), side(), side()) for _ in range(size(4, 64))))
@@ -123,6 +128,7 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         "activation": (1, lambda: Product(*layer(), activation="gelu_tanh")),
         "varied": (1, lambda: Varied(*layer(), None, *pick([(True, False), (False, True)]))),
         "other types": (4, other_type),
+        "numerical": (12, numerical),
         "decoding": (2, lambda: Ragged(*experts(1, 64))),
         "experts": (4, lambda: Ragged(*experts(128, 2048))),
         "gathered": (2, lambda: Gathered(*experts(64, 2048))),
@@ -154,7 +160,7 @@ def _benchmarked_weights() -> set[tuple[int, ...]]:
     """Their N and K, which no row count may bring into the fit."""
     shapes = [shape for name, shapes in table().items() if name.endswith("mnk") for shape in shapes]
     shapes += table().get("linear_layers", {}).get("weights_nk", [])
-    shapes += [(side, side) for side in table()["float64_n"]]
+    shapes += [(side, side) for side in (*table()["float64_n"], *SINGLE_SIZES)]
     shapes += [(each["n"], each["k"]) for each in table()["jagged"]]
     for model in models():
         shapes += [(2 * model.intermediate, model.hidden), (model.hidden, model.intermediate)]

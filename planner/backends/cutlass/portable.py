@@ -104,9 +104,12 @@ def _work_of(problem: Problem, device: Device, route: Route) -> PortableWork:
         resident = 1
     unaligned = tiling.rows * (not spec.a.aligned) + tiling.columns * (not spec.b.aligned)
     elements = tiling.rows * tiling.columns / 1e3
+    shared = max(tiling.rounded_up(tiling.tiles / device.sms), tiling.longest)
+    # Blocks start as the kernel before leaves. Unless both fit, the SMs that it leaves first are filled up.
+    is_crowded = device.capability >= (9, 0) and 2 * tiling.tiles > resident * device.sms
     return PortableWork(
         problem.groups * (problem.form is not Form.DENSE),
-        max(tiling.rounded_up(tiling.tiles / device.sms), tiling.longest),
+        max(shared, resident) if is_crowded else shared,
         max(tiling.rounded_up(tiling.tiles / device.sms / resident), tiling.longest),
         tiling.stages,
         stage_time(config.m * config.n, problem.a.itemsize, peak),
