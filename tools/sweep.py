@@ -94,7 +94,8 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
 
     def numerical() -> Workload:
         multiple, dtype = pick([1, 8, 64]), pick(["float32", "float32", "float32", "float64"])
-        return Varied(*(size(128, 2560, multiple) for _ in range(3)), row_major_b=True, dtype=dtype)
+        m, n, k = (size(128, 2560, multiple) for _ in range(3))
+        return Varied(m, n, k, row_major_b=True, dtype=dtype)
 
     def listed() -> Workload:
         side = partial(size, 32, size(128, 4096), 8)

@@ -39,7 +39,8 @@ class Mainloop:
         self.spec, self.config, layout = block.spec, block.config, block.layout
         self.sides = (layout.a, layout.b)
         rows = self.config.group_rows // self.spec.epilogue.halves_m
-        self.first_row, self.first_column = share or (0 if self.config.pingpong else group * rows, None)
+        self.first_row: Any = share.row if share else 0 if self.config.pingpong else group * rows
+        self.first_column = share.column if share else None
         self.row_offsets = list(range(0, rows, MMA_ROWS))
         lines = range(0, self.config.group_rows // layout.a.halves, MMA_ROWS)
         self.lines = [half * layout.rows + line for half in range(layout.a.halves) for line in lines]
