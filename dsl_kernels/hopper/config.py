@@ -277,9 +277,7 @@ def folds(spec: GemmSpec) -> bool:
     """Whether both warpgroups take the rows of a tile that has only 64, and share out its columns."""
     config = config_of(spec)
     has_a_block_each = config.m == MATH_GROUPS * MMA_ROWS and not config.pingpong
-    return (
-        spec.form == "ragged_m" and has_a_block_each and config.narrowing > 0 and not spec.epilogue.quantises
-    )
+    return spec.form == "ragged_m" and has_a_block_each and config.narrowing > 0
 
 
 def has_unowned_tiles(spec: GemmSpec) -> bool:

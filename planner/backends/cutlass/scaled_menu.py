@@ -36,7 +36,7 @@ class Menu(NamedTuple):
     fitted: tuple[Choice, ...]
     ragged: tuple[Choice, ...]  # The ragged axis lies along n.
     of_rows: tuple[Choice, ...] = ()  # Ragged rows stay along m.
-    of_gated_rows: tuple[Choice, ...] = ()  # A gate cannot narrow.
+    of_rows_unnarrowed: tuple[Choice, ...] = ()  # Neither a gate nor a quantising store can narrow.
 
 
 def _tile(*sides: Any, swapped: bool = False, **options: Any) -> Choice:
@@ -95,10 +95,10 @@ def widens(problem: Problem) -> bool:
 
 def menu_for(problem: Problem) -> Menu:
     """Its `ragged` has all that serve the problem's form."""
-    fixed, fitted, ragged, of_rows, of_gated_rows = _WIDENING if widens(problem) else _OF_FP8
+    fixed, fitted, ragged, of_rows, of_rows_unnarrowed = _WIDENING if widens(problem) else _OF_FP8
     if problem.form is Form.RAGGED_ROWS:
         swapped = (replace(choice, swapped=True) for choice in ragged)
-        ragged = (*swapped, *(of_gated_rows if problem.gated else of_rows))
+        ragged = (*swapped, *(of_rows_unnarrowed if problem.gated or problem["out_scales"] else of_rows))
     return Menu(*(tuple(_with_scales(tiles, problem)) for tiles in (fixed, fitted, ragged)))
 
 
