@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from contextlib import suppress
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:
