@@ -2,6 +2,7 @@
 
 Each block owns a span of the entries. The first kernel counts the span's digits; the second finds from all
 counts where its share of each digit begins, and places its entries in order. Thread d looks after digit d.
+A single block does its own counting, which saves a launch.
 """
 
 import operator
@@ -24,7 +25,8 @@ _ALL_LANES = 0xFFFFFFFF
 @cute.jit
 def launch(spec: Constexpr, arguments: SortArguments, stream: Any) -> None:
     grid = (cutlass.max(Int32((arguments.entries + arguments.span - 1) // arguments.span), Int32(1)), 1, 1)
-    _count_digits(spec, arguments).launch(grid=grid, block=(DIGITS, 1, 1), stream=stream)
+    if arguments.entries > arguments.span:
+        _count_digits(spec, arguments).launch(grid=grid, block=(DIGITS, 1, 1), stream=stream)
     _place_entries(spec, arguments).launch(grid=grid, block=(DIGITS, 1, 1), stream=stream)
 
 
@@ -51,16 +53,23 @@ def _read_tile(
 
 @cute.kernel
 def _count_digits(spec: Constexpr, arguments: SortArguments) -> None:
-    counts = shared_integers(DIGITS + 1)
-    thread, block = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+    place = cute.arch.block_idx()[0] * DIGITS + cute.arch.thread_idx()[0]
+    count = _count(spec.key_dtype, arguments, shared_integers(DIGITS + 1))
+    write("int32", arguments.counts, place, count, Boolean(True))
+
+
+@cute.jit
+def _count(dtype: Constexpr, arguments: SortArguments, counts: cute.Tensor) -> Int32:
+    """The span's entries that have this thread's digit."""
+    thread = cute.arch.thread_idx()[0]
     counts[thread] = Int32(0)
     cute.arch.sync_threads()
     for tile in range(Int32(arguments.span // SORT_TILE)):
-        digits = _read_tile(spec.key_dtype, arguments, tile)[2]
+        digits = _read_tile(dtype, arguments, tile)[2]
         for step in cutlass.range_constexpr(_ROUNDS):
             cute.arch.atomic_add(counts.iterator + digits[step], Int32(1), scope="cta")
     cute.arch.sync_threads()
-    write("int32", arguments.counts, block * DIGITS + thread, counts[thread], Boolean(True))
+    return counts[thread]
 
 
 @cute.kernel
@@ -68,7 +77,7 @@ def _place_entries(spec: Constexpr, arguments: SortArguments) -> None:
     counters = shared_integers(DIGITS + 1, _WARPS)
     digit = cute.arch.thread_idx()[0]
     warp = digit // LANES
-    next_place = _first_place(arguments, shared_integers(_WARPS))
+    next_place = _first_place(spec.key_dtype, arguments, shared_integers(DIGITS + 1), shared_integers(_WARPS))
     for tile in range(Int32(arguments.span // SORT_TILE)):
         positions, keys, digits = _read_tile(spec.key_dtype, arguments, tile)
         for other in cutlass.range_constexpr(_WARPS):
@@ -87,16 +96,21 @@ def _place_entries(spec: Constexpr, arguments: SortArguments) -> None:
 
 
 @cute.jit
-def _first_place(arguments: SortArguments, warp_totals: cute.Tensor) -> Int32:
+def _first_place(
+    dtype: Constexpr, arguments: SortArguments, counts: cute.Tensor, warp_totals: cute.Tensor
+) -> Int32:
     """Where the block's first entry with this thread's digit goes."""
     digit, block, blocks = cute.arch.thread_idx()[0], cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
     total, earlier = Int32(0), Int32(0)
-    for first in range(0, blocks, 8):
-        for step in cutlass.range_constexpr(8):
-            other = first + step
-            count = read("int32", arguments.counts, other * DIGITS + digit, other < blocks)
-            total += count
-            earlier += select(other < block, count, 0)
+    if blocks == 1:
+        total = _count(dtype, arguments, counts)
+    else:
+        for first in range(0, blocks, 8):
+            for step in cutlass.range_constexpr(8):
+                other = first + step
+                count = read("int32", arguments.counts, other * DIGITS + digit, other < blocks)
+                total += count
+                earlier += select(other < block, count, 0)
     start = block_scan(total, operator.add, warp_totals)[0] - total
     wanted = (block == 0) & (arguments.boundaries != 0) & (Int64(digit) <= arguments.keys.limit)
     write("int32", arguments.boundaries, digit, start, wanted)
