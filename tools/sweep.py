@@ -78,6 +78,13 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         rows = groups * size(least_rows, most_rows)
         return uneven(generator, groups, rows), size(768, 8192, 64), size(768, 8192, 64)
 
+    def deep_experts() -> Workload:
+        groups = pick([2, 4, 8])
+        step: Any = pick(["forward", "input gradient"])
+        rows, side, depth = groups * size(512, 4096), size(2048, 8192, 256), size(8192, 32768, 512)
+        sides = (side, depth) if step == "forward" else (depth, side)
+        return Ragged(uneven(generator, groups, rows), *sides, step)
+
     def sequences() -> Workload:
         groups = size(256, 8192)
         step: Any = pick(["forward", "weight gradient"])
@@ -132,6 +139,7 @@ def _families(generator: random.Random) -> dict[str, tuple[int, Callable[[], Wor
         "numerical": (12, numerical),
         "decoding": (2, lambda: Ragged(*experts(1, 64))),
         "experts": (4, lambda: Ragged(*experts(128, 2048))),
+        "deep experts": (2, deep_experts),
         "gathered": (2, lambda: Gathered(*experts(64, 2048))),
         "weight gradient": (2, lambda: Ragged(*experts(32, 2048), "weight gradient")),
         "sequences": (2, sequences),
@@ -170,7 +178,10 @@ def _benchmarked_weights() -> set[tuple[int, ...]]:
 
 def _is_affordable(workload: Workload) -> bool:
     slow = workload.dtype in ("float32", "float64", "complex128") and not workload.precision
-    return workload.bytes < _MOST_BYTES and workload.flops < (3e11 if slow else 1.2e12)
+    most = 3e11 if slow else 1.2e12
+    if isinstance(workload, Ragged) and max(workload.n, workload.k) > 8192:  # Tiles drift apart only in time.
+        most = 4e12
+    return workload.bytes < _MOST_BYTES and workload.flops < most
 
 
 def candidates_of(workload: Workload, plan: Any, timed: Container[str] | None = None) -> list[Candidate]:

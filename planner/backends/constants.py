@@ -34,6 +34,7 @@ class HopperConstants(Constants):
     handover: between ping-pong warpgroups. hidden_share: what shows of an epilogue beside the other's stages.
     uneven_static, uneven_dynamic, drawn_ahead, longest_tile: the tiles that the slowest block falls behind.
     reread: what L2 does not keep from wave to wave. drift, unshared: nor for blocks that are out of step.
+    parting: more, for ping-pong tiles with a very long K.
     static_write: more, as SMs far from memory fall behind. uneven_write: more again, with unequal tiles.
     power_*: time lost to the power limit. power_pingpong scales the arithmetic's part of it."""
 

@@ -29,6 +29,8 @@ def experts(rows_each, groups=64, n=2048, k=2048):
         (Product(16384, 4096, 512, activation="gelu_tanh"), ["ping-pong"]),
         (experts(49, groups=7, n=136, k=3736), ["64x16"]),
         (experts(1024), ["narrowing", "dynamic", "cluster"]),
+        (experts(2048, groups=8, n=5120, k=24576), ["cooperative"]),
+        (Product(832, 1088, 2304, dtype="float32"), ["128x64"]),  # 64 x 64 tiles would crowd three to an SM.
     ],
 )
 def test_each_kind_of_problem_gets_its_remedy(workload, words):

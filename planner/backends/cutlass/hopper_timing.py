@@ -17,6 +17,7 @@ from planner.model.problem import Form, Problem
 
 _SECTOR_BYTES = 32
 _RAMP_US = 6  # Shorter streams of reads end before they reach the memory's full rate.
+_DEEP_STAGES, _MANY_WAVES = 192, 10
 _ABSORBED_US = 8  # L2 takes in a result that would take about this long to write.
 _ALWAYS_CACHED_US = 0.3  # Operands that take less than this to read tend to be in L2 already.
 
@@ -83,7 +84,12 @@ class HopperWork(NamedTuple):
         )
         start += (self.groups > 0) * c.boundaries_us + self.dynamic * (1 - self.listed) * c.counter_us
         start += self.listed * (c.list_us + self.groups * c.list_member_us)
-        return start + self._busy(c, cold) + self._lost_to_power(c)
+        return start + self._busy(c, cold) * (1 + self._parting(c)) + self._lost_to_power(c)
+
+    def _parting(self, c: HopperConstants) -> float:
+        """Over many deep tiles, ping-pong blocks on a dynamic schedule were timed to fall behind."""
+        depth = positive(self.stages / _DEEP_STAGES - 1) * self.waves / (self.waves + _MANY_WAVES)
+        return self.pingpong * self.dynamic * depth * c.parting_factor
 
     def _busy(self, c: HopperConstants, cold: float) -> float:
         arithmetic, epilogue = self.stages * self._arithmetic(c), self._epilogue(c)
