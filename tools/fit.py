@@ -47,8 +47,9 @@ _SHARED_DISCOUNT = 0.5
 _LONG_US, _LONG_WEIGHT = 100, 3  # Long products are timed more exactly, and matter more.
 _MOST_STEPS = 60
 _HELD_OUT = 5  # One problem in so many.
-# A fit takes this past the data sheet's rate, and the portable kernel is then chosen where cuBLAS is faster.
-_FIXED = ("portable", "float64_mma_factor")
+# A fit takes the first past the data sheet's rate, and no timing of the second is bound by the memory.
+# Either way the portable kernel would be chosen where cuBLAS is faster.
+_FIXED = {("portable", "float64_mma_factor"), ("float64", "read_factor")}
 
 
 class Timing(NamedTuple):
@@ -142,7 +143,7 @@ class Sample:
 
 def fit(sample: Sample, present: Tables, pull: float, names: Container[str] = _IN_USE) -> Tables:
     """The unknowns are the logarithms of the factors by which the constants change."""
-    keys = [(name, field) for name in sample.work for field in present[name] if (name, field) != _FIXED]
+    keys = [(name, field) for name in sample.work for field in present[name] if (name, field) not in _FIXED]
     keys = [key for key in keys if key[1] != "error" and key[0] in names]
 
     def tables_at(changes: np.ndarray) -> Tables:

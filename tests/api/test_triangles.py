@@ -143,7 +143,8 @@ def test_recognition_slows_no_update(dtype):
         whole = planner.plan(
             Spec((n, k), dtype, (1, n)), Spec((k, n), dtype), c=Spec((n, n), dtype), target="h100"
         )
-        assert own_transpose(n, k, dtype, c=c).candidate.seconds < 1.05 * whole.candidate.seconds
+        own = own_transpose(n, k, dtype, c=c).candidate
+        assert own.seconds * (1 - own.margin) < 1.05 * whole.candidate.seconds  # cuBLAS keeps a near tie.
 
 
 def test_cublas_is_not_trusted_to_keep_narrow_floats_symmetric():

@@ -45,6 +45,13 @@ def test_auto_leaves_cublas_where_it_is_weak_and_takes_it_where_it_is_strong():
     assert winner(Product(1, 4097, 4097), "auto").backend.name == "cublas"
 
 
+@pytest.mark.parametrize(
+    ("sides", "backend"), [((1, 8192, 8192), "cublas"), ((20000, 8, 20000), "cublas"), ((4096,) * 3, "ozaki")]
+)
+def test_float64_leaves_cublas_only_for_long_arithmetic(sides, backend):
+    assert winner(Product(*sides, dtype="float64"), "auto").backend.name == backend
+
+
 @pytest.mark.parametrize("target", devices.TARGETS)
 def test_no_prediction_is_far_below_the_roofline(target):
     device = devices.named(target)

@@ -103,7 +103,7 @@ class CublasBackend:
             max(way.workspace for way in routes),
             _notes(problem, routes),
             detail=routes,
-            margin=timing.margin(problem, routes[0]),
+            margin=timing.margin(problem, routes[0], seconds),
         )
 
     def _in_strips(self, problem: Problem, device: Device) -> Candidate:

@@ -18,6 +18,7 @@ from planner.model.problem import Form, Problem
 _FEW_ROWS, _SHALLOW_K, _MANY_RESULTS = 16, 8, 50_000  # About where its choice of kernel changes.
 _FEW_ALIGNED_ROWS = 256  # Up to here the memory bounds a layer.
 _TINY_SIDE, _MANY_TINY_ROWS = 32, 4096  # Its smallest tiles are then mostly empty, in any type.
+_LONG_SECONDS, _LONG_ERROR = 1e-3, 0.08  # A family's larger errors come from its short products.
 _LARGE_TILE = 128 * 256
 # Its shorter and longer sides, where they are not 32.
 _SMALLEST_TILE = {
@@ -102,11 +103,12 @@ def pieces(problem: Problem, device: Device, way: Route) -> list[Piece]:
     ]
 
 
-def margin(problem: Problem, way: Route) -> float:
+def margin(problem: Problem, way: Route, seconds: float) -> float:
     """Where cuBLAS runs the call as it is, it is what the user had: a gain must exceed the model's error."""
     if problem.form is not Form.DENSE or len(problem.batch) > 1 or way.workspace:
         return 0
-    return constants.CUBLAS[_family(problem, way, problem.m, problem.n)].error
+    error = constants.CUBLAS[_family(problem, way, problem.m, problem.n)].error
+    return min(error, _LONG_ERROR) if seconds > _LONG_SECONDS else error
 
 
 def _matrices(way: Route) -> tuple[tuple[str, Matrix, str], ...]:
